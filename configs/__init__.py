@@ -1,0 +1,1 @@
+"""The typed settings, their loader and the presets."""

@@ -1,0 +1,1 @@
+"""From text files to the token batches of a step."""

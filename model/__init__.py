@@ -1,0 +1,1 @@
+"""The decoder, its norm schemes and its kernels."""

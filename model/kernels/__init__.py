@@ -1,0 +1,1 @@
+"""Scale, add and normalise: in plain PyTorch and fused in Triton."""

@@ -1,0 +1,3 @@
+from normstack.launch.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Process groups, sharded layers, the pipeline, ZeRO and checkpoints."""

@@ -1,0 +1,34 @@
+from pathlib import Path
+from runpy import run_path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="normstack",
+    version=run_path("normstack/__init__.py")["__version__"],
+    description="Pretraining for very deep language models, with pluggable norm placement",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["normstack", "normstack.*"]),
+    package_data={"normstack.configs": ["presets/*.yaml"], "normstack.launch": ["examples/*"]},
+    entry_points={"console_scripts": ["normstack = normstack.launch.cli:main"]},
+    install_requires=[
+        "deepspeed>=0.20.4,<0.21",  # parallel/zero.py relies on this minor version's internals
+        "filelock>=3.13",
+        "megatron-core>=0.16",
+        "numpy>=1.26",
+        "pydantic>=2.7",
+        "rich>=13",
+        "ruamel.yaml>=0.18",
+        "safetensors>=0.4",
+        "sentencepiece>=0.2",
+        "tensorboard>=2.20",
+        "torch>=2.11",
+        "typer>=0.15",
+    ],
+    extras_require={
+        # CUDA builds of torch bring their own Triton; CPU builds need it for the kernel tests.
+        "dev": ["mypy", "pytest", "ruff", "triton>=3.6; sys_platform == 'linux'"],
+    },
+)
