@@ -14,16 +14,20 @@ setup(
     package_data={"normstack.configs": ["presets/*.yaml"], "normstack.launch": ["examples/*"]},
     entry_points={"console_scripts": ["normstack = normstack.launch.cli:main"]},
     install_requires=[
+        "backports.zstd>=1.0; python_version < '3.14'",
         "deepspeed>=0.20.4,<0.21",  # parallel/zero.py relies on this minor version's internals
         "filelock>=3.13",
         "megatron-core>=0.16",
         "numpy>=1.26",
+        "protobuf>=4.25",  # reads a SentencePiece model's settings
+        "pyarrow>=17",
         "pydantic>=2.7",
         "rich>=13",
         "ruamel.yaml>=0.18",
         "safetensors>=0.4",
         "sentencepiece>=0.2",
         "tensorboard>=2.20",
+        "tokenizers>=0.20",
         "torch>=2.11",
         "typer>=0.15",
     ],

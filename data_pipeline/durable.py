@@ -1,0 +1,26 @@
+"""Files that are whole or absent, even after a power cut."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+
+def sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    draft = path.with_name(f"{path.name}.draft")
+    with draft.open("wb") as file:
+        yield file
+        sync(file)
+    draft.replace(path)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)

@@ -1,0 +1,144 @@
+"""From text files to a prepared folder: claim it, get a tokenizer, encode a part, publish."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from normstack.data_pipeline.encoding import Encoder, Position, read_jobs
+from normstack.data_pipeline.inputs import InputFile, files_of_part, fingerprint
+from normstack.data_pipeline.manifest import Manifest, Recipe
+from normstack.data_pipeline.part import Part
+from normstack.data_pipeline.progress import progress_display, say
+from normstack.data_pipeline.tokenizer import Tokenizer, load_tokenizer
+from normstack.data_pipeline.tokenizer_training import ExcerptFinder, Sample, train_tokenizer
+from normstack.data_pipeline.workers import ordered_map
+from normstack.data_pipeline.workspace import Workspace, nothing_to_train_on
+
+# Less input than this is done sooner than a process starts.
+MIN_BYTES_PER_WORKER = 2**18
+
+
+@dataclass(frozen=True)
+class Options:
+    tokenizer: Path | int
+    """A file, or the number of pieces to train."""
+    eos_token: str | None = None
+    field: str = "text"
+    held_out: float = 0.01
+    skip_bad: bool = False
+    workers: int = 1
+    part: int = 0
+    parts: int = 1
+
+
+def prepare_folder(
+    files: Sequence[InputFile], out: Path, options: Options, report: Callable[[str], None] = say
+) -> Manifest | None:
+    """Do what is left of one part. Gives the manifest once all parts are finished."""
+    given = (
+        None if isinstance(options.tokenizer, int) else load_tokenizer(options.tokenizer, options.eos_token)
+    )
+    if given and not given.is_lossless:
+        report("Warning: this tokenizer changes text, so documents will not decode back exactly.")
+    workspace = Workspace(out, _recipe(files, options, given))
+    out.mkdir(parents=True, exist_ok=True)
+
+    with _locked(out / f".part-{options.part}.lock", report):
+        with _locked(out / ".lock", report):
+            if manifest := workspace.finished():
+                report(f"{out} is already prepared.")
+                return manifest
+            workspace.claim()
+            if not (tokenizer := workspace.saved_tokenizer()):
+                tokenizer = given or _train(files, workspace.recipe, options.workers, report)
+                workspace.save_tokenizer(tokenizer, workspace.folder)
+            part = workspace.part(options.part)
+            if options.parts > 1:
+                part.save()  # From here on, another recipe cannot take the folder from under this task.
+        if not part.state.is_finished:
+            own_files = files_of_part(files, options.part, options.parts)
+            _encode(own_files, part, workspace, tokenizer, options.workers, report)
+        with _locked(out / ".lock", report):
+            return workspace.finished() or workspace.finish(tokenizer, files)
+
+
+def _recipe(files: Sequence[InputFile], options: Options, given: Tokenizer | None) -> Recipe:
+    return Recipe(
+        inputs=fingerprint(files),
+        field=options.field,
+        held_out=options.held_out,
+        skip_bad=options.skip_bad,
+        vocab_size=options.tokenizer if isinstance(options.tokenizer, int) else None,
+        tokenizer=given.record.sha256 if given else None,
+        eos_id=given.eos_id if given else None,
+        parts=options.parts,
+    )
+
+
+@contextmanager
+def _locked(path: Path, report: Callable[[str], None]) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        report(f"Waiting for another process that is preparing {path.parent}.")
+        lock.acquire(poll_interval=0.5)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _useful_workers(files: Sequence[InputFile], workers: int) -> int:
+    return max(1, min(workers, sum(file.size for file in files) // MIN_BYTES_PER_WORKER))
+
+
+def _train(
+    files: Sequence[InputFile], recipe: Recipe, workers: int, report: Callable[[str], None]
+) -> Tokenizer:
+    assert recipe.vocab_size
+    sample = Sample(recipe.vocab_size)
+    jobs = ((job, sample.ceiling) for job in read_jobs(files, recipe.field, Position()))
+    skipped: Counter[str] = Counter()
+    held_out = 0
+    with (
+        progress_display("Sampling", 0, sum(file.size for file in files)) as show,
+        closing(ordered_map(ExcerptFinder(recipe), jobs, _useful_workers(files, workers))) as results,
+    ):
+        for found in results:
+            sample.add(found.excerpts)
+            skipped += found.skipped
+            held_out += found.held_out
+            show(found.end.disk_bytes)
+    if not (excerpts := sample.excerpts()):
+        raise nothing_to_train_on(held_out, skipped)
+    report(f"Training a tokenizer on a sample of {sum(map(len, excerpts)) / 1e6:,.1f} MB.")
+    tokenizer = train_tokenizer(excerpts, recipe.vocab_size)
+    if tokenizer.vocab_size < recipe.vocab_size:
+        report(f"The text is too short for {recipe.vocab_size:,} pieces; it gave {tokenizer.vocab_size:,}.")
+    return tokenizer
+
+
+def _encode(
+    files: Sequence[InputFile],
+    part: Part,
+    workspace: Workspace,
+    tokenizer: Tokenizer,
+    workers: int,
+    report: Callable[[str], None],
+) -> None:
+    start, total = part.state.position, sum(file.size for file in files)
+    if start.disk_bytes:
+        report(f"Continuing from {start.disk_bytes / total:.1%}.")
+    encoder = Encoder(workspace.recipe, workspace.folder)
+    jobs = read_jobs(files, workspace.recipe.field, start)
+    with (
+        progress_display("Encoding", start.disk_bytes, total) as show,
+        closing(ordered_map(encoder, jobs, _useful_workers(files, workers))) as results,
+    ):
+        for position in part.write(results, tokenizer.dtype):
+            show(position.disk_bytes)
