@@ -27,7 +27,7 @@ setup(
         "safetensors>=0.4",
         "sentencepiece>=0.2",
         "tensorboard>=2.20",
-        "tokenizers>=0.20",
+        "tokenizers>=0.22,<1",  # 1.0 has another interface, and transformers excludes it
         "torch>=2.11",
         "typer>=0.15",
     ],

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from normstack.configs.errors import InputError
-from normstack.data_pipeline.inputs import InputFile, describe_file, fingerprint
+from normstack.data_pipeline.inputs import InputFile, describe_file, paths_hash, running_stamps
 from normstack.data_pipeline.manifest import MANIFEST_NAME
 from normstack.data_pipeline.progress import say
 
@@ -21,7 +21,7 @@ def stdlib_folder() -> Path:
     """The prepared folder, made on first use by whichever rank comes first."""
     files = _stdlib_files()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "normstack"
-    folder = cache / f"stdlib-{fingerprint(files)[:16]}"
+    folder = cache / f"stdlib-{paths_hash(files)[:8]}{running_stamps(files)[-1][:8]}"
     if (folder / MANIFEST_NAME).exists():
         return folder
     from normstack.data_pipeline.prepare import Options, prepare_folder  # Slow, and needed only once.

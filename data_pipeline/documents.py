@@ -94,3 +94,14 @@ def _refusal(block: Block, line: int, fault: Fault) -> InputError:
     return InputError(
         f"{place}: {fault.problem.rstrip('.')}. To skip and count such records, pass --skip-bad."
     )
+
+
+def nothing_to_train_on(held_out: int, skipped: dict[str, int]) -> InputError:
+    if held_out:
+        return InputError("Every document was held out. Add documents, or lower --held-out.")
+    return InputError(f"The inputs hold no documents.{describe_skips(skipped)}")
+
+
+def describe_skips(skipped: dict[str, int]) -> str:
+    counts = ", ".join(f"{count:,} {reason}" for reason, count in sorted(skipped.items()))
+    return f" Skipped: {counts}." if skipped else ""

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+DRAFT_SUFFIX = ".draft"
+
 
 def sync(file: BinaryIO) -> None:
     file.flush()
@@ -14,7 +16,7 @@ def sync(file: BinaryIO) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    draft = path.with_name(f"{path.name}.draft")
+    draft = path.with_name(path.name + DRAFT_SUFFIX)
     with draft.open("wb") as file:
         yield file
         sync(file)

@@ -19,7 +19,7 @@ from normstack.data_pipeline.tokenizer import Tokenizer, load_tokenizer
 
 
 class Position(NamedTuple):
-    """A place in a list of files."""
+    """After so many whole files, and so many blocks of the next."""
 
     file: int = 0
     blocks: int = 0
@@ -38,13 +38,17 @@ def read_jobs(files: Sequence[InputFile], field: str, start: Position) -> Iterat
     earlier_bytes = sum(file.size for file in files[: start.file])
     for number, file in enumerate(files[start.file :], start.file):
         done = start.blocks if number == start.file else 0
+        is_cut = bool(done)
         for count, block in enumerate(islice(read_blocks(file, field), done, None), done + 1):
             blocks.append(block)
             size += block.size
             if size >= BLOCK_BYTES:
                 yield Job(blocks, Position(number, count, earlier_bytes + block.position))
-                blocks, size = [], 0
+                blocks, size, is_cut = [], 0, True
         earlier_bytes += file.size
+        if is_cut:  # A job that ends with the file lets a run go back to just here.
+            yield Job(blocks, Position(number + 1, 0, earlier_bytes))
+            blocks, size = [], 0
     yield Job(blocks, Position(len(files), 0, earlier_bytes))
 
 

@@ -1,7 +1,6 @@
 """From the command line's files, folders and globs to an ordered list of files."""
 
 import glob
-import json
 import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -90,15 +89,20 @@ def describe_file(path: Path) -> InputFile:
     return InputFile(path, status.st_size, status.st_mtime_ns, kind, compression)
 
 
-def fingerprint(files: Iterable[InputFile]) -> str:
-    digest = sha256()
+def paths_hash(files: Iterable[InputFile]) -> str:
+    return sha256(b"\0".join(os.fsencode(file.path.resolve()) for file in files)).hexdigest()[:16]
+
+
+def running_stamps(files: Iterable[InputFile]) -> list[str]:
+    """Entry `n` is a hash of the sizes and times of the first `n` files."""
+    stamps = [""]
     for file in files:
-        digest.update(json.dumps([str(file.path.resolve()), file.size, file.modified]).encode())
-    return digest.hexdigest()
+        stamps.append(sha256(f"{stamps[-1]} {file.size} {file.modified}".encode()).hexdigest()[:16])
+    return stamps
 
 
-def files_of_part(files: Sequence[InputFile], part: int, parts: int) -> Sequence[InputFile]:
-    """Consecutive runs of similar size, so that the parts end to end equal one machine's output."""
+def part_bounds(files: Sequence[InputFile], parts: int) -> list[int]:
+    """Cuts the list into runs of similar size, so that the parts end to end equal one machine's output."""
     ends = list(accumulate(file.size + 1 for file in files))
     owners = [(end - 1 - file.size // 2) * parts // ends[-1] for file, end in zip(files, ends, strict=True)]
-    return files[bisect_left(owners, part) : bisect_left(owners, part + 1)]
+    return [bisect_left(owners, part) for part in range(parts + 1)]

@@ -55,8 +55,10 @@ class TokenizerRecord(BaseModel, frozen=True):
 class Recipe(BaseModel, frozen=True):
     """All that decides the output. Only the same recipe may continue or join a folder's work."""
 
-    inputs: str
-    """A hash of the files' paths, sizes and times."""
+    paths: str
+    """A hash of the input files' paths."""
+    stamp: str
+    """A hash of their sizes and times."""
     field: str
     held_out: float
     skip_bad: bool

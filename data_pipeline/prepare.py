@@ -8,16 +8,18 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from normstack.data_pipeline.documents import nothing_to_train_on
 from normstack.data_pipeline.encoding import Encoder, Position, read_jobs
-from normstack.data_pipeline.inputs import InputFile, files_of_part, fingerprint
+from normstack.data_pipeline.inputs import InputFile, paths_hash, running_stamps
 from normstack.data_pipeline.manifest import Manifest, Recipe
 from normstack.data_pipeline.part import Part
 from normstack.data_pipeline.progress import progress_display, say
 from normstack.data_pipeline.tokenizer import Tokenizer, load_tokenizer
 from normstack.data_pipeline.tokenizer_training import ExcerptFinder, Sample, train_tokenizer
 from normstack.data_pipeline.workers import ordered_map
-from normstack.data_pipeline.workspace import Workspace, nothing_to_train_on
+from normstack.data_pipeline.workspace import Workspace
 
+LOCK_NAME = ".normstack-lock"
 # Less input than this is done sooner than a process starts.
 MIN_BYTES_PER_WORKER = 2**18
 
@@ -44,31 +46,45 @@ def prepare_folder(
     )
     if given and not given.is_lossless:
         report("Warning: this tokenizer changes text, so documents will not decode back exactly.")
-    workspace = Workspace(out, _recipe(files, options, given))
+    workspace = Workspace(out, files, _recipe(files, options, given))
+    if manifest := workspace.finished():
+        report(f"{out} is already prepared.")
+        return manifest
     out.mkdir(parents=True, exist_ok=True)
+    with _locked(out / f"{LOCK_NAME}-{options.part}", report):
+        manifest = _do_part(workspace, given, options, report)
+    if manifest:  # Whoever still takes a lock now will only read.
+        for lock in out.glob(f"{LOCK_NAME}*"):
+            lock.unlink(missing_ok=True)
+    return manifest
 
-    with _locked(out / f".part-{options.part}.lock", report):
-        with _locked(out / ".lock", report):
-            if manifest := workspace.finished():
-                report(f"{out} is already prepared.")
-                return manifest
-            workspace.claim()
-            if not (tokenizer := workspace.saved_tokenizer()):
-                tokenizer = given or _train(files, workspace.recipe, options.workers, report)
-                workspace.save_tokenizer(tokenizer, workspace.folder)
-            part = workspace.part(options.part)
-            if options.parts > 1:
-                part.save()  # From here on, another recipe cannot take the folder from under this task.
-        if not part.state.is_finished:
-            own_files = files_of_part(files, options.part, options.parts)
-            _encode(own_files, part, workspace, tokenizer, options.workers, report)
-        with _locked(out / ".lock", report):
-            return workspace.finished() or workspace.finish(tokenizer, files)
+
+def _do_part(
+    workspace: Workspace, given: Tokenizer | None, options: Options, report: Callable[[str], None]
+) -> Manifest | None:
+    with _locked(workspace.out / LOCK_NAME, report):
+        if manifest := workspace.finished():
+            return manifest
+        workspace.claim()
+        if not (tokenizer := workspace.saved_tokenizer()):
+            tokenizer = given or _train(workspace.files, workspace.recipe, options.workers, report)
+            tokenizer.save(workspace.folder)
+        part = workspace.part(options.part)
+        if part.is_stale:
+            report("An input file has changed, so some of the work is done again.")
+            part.drop_stale_work()
+        if options.parts > 1:
+            part.save()  # From here on, another recipe cannot take the folder from under this task.
+    if not part.state.is_finished:
+        _encode(part, workspace, tokenizer, options.workers, report)
+    with _locked(workspace.out / LOCK_NAME, report):
+        return workspace.finish(tokenizer)
 
 
 def _recipe(files: Sequence[InputFile], options: Options, given: Tokenizer | None) -> Recipe:
     return Recipe(
-        inputs=fingerprint(files),
+        paths=paths_hash(files),
+        stamp=running_stamps(files)[-1],
         field=options.field,
         held_out=options.held_out,
         skip_bad=options.skip_bad,
@@ -124,14 +140,10 @@ def _train(
 
 
 def _encode(
-    files: Sequence[InputFile],
-    part: Part,
-    workspace: Workspace,
-    tokenizer: Tokenizer,
-    workers: int,
-    report: Callable[[str], None],
+    part: Part, workspace: Workspace, tokenizer: Tokenizer, workers: int, report: Callable[[str], None]
 ) -> None:
-    start, total = part.state.position, sum(file.size for file in files)
+    files, start = part.files, part.state.latest.position
+    total = sum(file.size for file in files)
     if start.disk_bytes:
         report(f"Continuing from {start.disk_bytes / total:.1%}.")
     encoder = Encoder(workspace.recipe, workspace.folder)

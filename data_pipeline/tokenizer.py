@@ -12,6 +12,7 @@ import tokenizers
 from sentencepiece import SentencePieceProcessor
 
 from normstack.configs.errors import InputError
+from normstack.data_pipeline.durable import write_whole
 from normstack.data_pipeline.manifest import TokenizerRecord
 from normstack.data_pipeline.token_files import token_type
 from normstack.data_pipeline.word_cache import word_encoder
@@ -60,9 +61,10 @@ class Tokenizer(ABC):
             file=self.file_name, sha256=digest, vocab_size=self.vocab_size, eos_id=self.eos_id
         )
 
-    def files(self) -> dict[str, bytes]:
-        """What a folder needs, by name, for `load_tokenizer` to give this tokenizer again."""
-        return {self.file_name: self.content, CONFIG_NAME: json.dumps({"eos_token": self.eos_token}).encode()}
+    def save(self, folder: Path) -> None:
+        """Write what `load_tokenizer` needs to give this tokenizer again."""
+        write_whole(folder / self.file_name, self.content)
+        write_whole(folder / CONFIG_NAME, json.dumps({"eos_token": self.eos_token}).encode())
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -117,7 +119,10 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab_size = max(vocabulary.values()) + 1
 
     def encode_packed(self, text: str) -> bytes:
-        return self.pack(self._model.encode(text, add_special_tokens=False).ids)
+        try:
+            return self.pack(self._model.encode(text, add_special_tokens=False).ids)
+        except Exception as error:
+            raise InputError(f"The tokenizer cannot encode {text[:40]!r}: {error}.") from None
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._model.decode([token for token in map(int, ids) if token != self.eos_id])

@@ -13,7 +13,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 SPACE_MARK = "\u2581"
 WORD = re.compile(" *[^ ]+| +")
 CROSSES_WORDS = re.compile(f"[^{SPACE_MARK}]{SPACE_MARK}| ")
-MAX_WORDS = 500_000
+MAX_WORDS = 200_000
 MAX_WORD_LENGTH = 100
 
 
@@ -51,7 +51,7 @@ def word_encoder(content: bytes, pack: Callable[[list[int]], bytes]) -> WordEnco
         and normalizer.escape_whitespaces
         and not normalizer.remove_extra_whitespaces
         and not normalizer.precompiled_charsmap
-        and not any(CROSSES_WORDS.search(piece.piece) for piece in proto.pieces)
+        and not any(piece.type == piece.UNUSED or CROSSES_WORDS.search(piece.piece) for piece in proto.pieces)
     )
     if not is_exact:
         return None

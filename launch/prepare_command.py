@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from normstack.configs.errors import InputError
+from normstack.configs.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from normstack.data_pipeline.manifest import Manifest
@@ -94,9 +94,12 @@ def prepare(
     except OSError as error:
         raise InputError(f"{error.filename or out}: {error.strerror or error}.") from None
     except BrokenExecutor:
-        raise SystemExit(
+        raise RunError(
             "A worker died, perhaps for lack of memory. Continue with the same command and fewer --workers."
         ) from None
+    except KeyboardInterrupt:
+        say("Stopped. The same command continues.")
+        raise
     if manifest:
         _print_summary(manifest, out)
     else:
@@ -104,7 +107,7 @@ def prepare(
 
 
 def _print_summary(manifest: "Manifest", out: Path) -> None:
-    from normstack.data_pipeline.workspace import describe_skips
+    from normstack.data_pipeline.documents import describe_skips
 
     for name, split in manifest.splits.items():
         print(f"{name}: {split.documents:,} documents, {split.bytes:,} bytes, {split.tokens:,} tokens")
