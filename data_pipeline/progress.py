@@ -1,10 +1,10 @@
 """What `prepare` says while it works: a bar on a terminal, plain lines in a log."""
 
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from time import monotonic
 
 from rich import progress
 from rich.console import Console
@@ -36,11 +36,11 @@ def progress_display(title: str, done: int, total: int) -> Iterator[Callable[[in
 
 
 def _line_printer(title: str, done_at_start: int, total: int) -> Callable[[int], None]:
-    started = printed = time.monotonic()
+    started = printed = monotonic()
 
     def report(done: int) -> None:
         nonlocal printed
-        now = time.monotonic()
+        now = monotonic()
         if now - printed >= LINE_SECONDS and done > done_at_start:
             printed = now
             rate = (done - done_at_start) / (now - started)

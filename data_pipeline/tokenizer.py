@@ -86,7 +86,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._words = word_encoder(content, self.pack)
 
     def encode_packed(self, text: str) -> bytes:
-        if self._words:
+        if self._words is not None:
             return self._words.encode(text)
         return self.pack(self._model.encode(text))
 
