@@ -22,7 +22,14 @@ class SettingError(InputError):
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}")
-        self.key = key
+        self.key, self.problem = key, problem
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return SettingError, (self.key, self.problem)
+
+
+class RunError(Exception):
+    """The machine let the run down, as with a full disk. The message says all; no traceback is shown."""
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from normstack.configs.errors import SettingError
 from normstack.configs.values import (
@@ -13,15 +13,10 @@ from normstack.configs.values import (
     Fraction,
     OneOrMany,
     Positive,
+    Section,
     Whole,
     fold_name,
 )
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, validate_default=True
-    )
 
 
 class RunConfig(Section):
@@ -29,6 +24,8 @@ class RunConfig(Section):
     """The run's folder. Default: `runs/NAME`, after the config's file or preset."""
     seed: Whole = Field(default=0, lt=2**63)
     """Decides the initial weights and the order of the samples."""
+    start_from: AbsolutePath | None = None
+    """Another run's `checkpoints/step-N` folder. A run with no checkpoint of its own continues from there."""
 
 
 class ModelConfig(Section):
@@ -147,6 +144,10 @@ class TrainConfig(Section):
     """Steps between validation losses; the last step has one too. 0 turns them off."""
     eval_batches: Count = Field(default=4, le=10**6)
     """Global batches in a validation loss."""
+    diagnose_every: Whole = 200
+    """Steps between [depth diagnostics](diagnostics.md). 0 turns them off."""
+    deterministic: bool = False
+    """Use only GPU kernels that repeat bit for bit. The CPU always does."""
     peak_tflops: Positive | None = None
     """One device's peak, for MFU. Default: known for common GPUs, otherwise measured at start-up."""
 
@@ -172,6 +173,17 @@ class OptimConfig(Section):
     """Adam's epsilon."""
     clip: float = Field(default=1.0, ge=0)
     """Largest global gradient norm. 0 turns clipping off."""
+
+
+class StabilityConfig(Section):
+    margin: Positive = 1.0
+    """A step is bad if its loss lies this far above the lowest running mean so far."""
+    budget: Positive = 300
+    """The run has diverged when an unbroken row of bad steps has summed this much excess loss."""
+    skip_spikes: float | None = Field(default=None, gt=1)
+    """Drop updates whose gradient norm is this many times its running mean, or not finite."""
+    rollbacks: Whole = Field(default=0, le=10_000)
+    """How often a diverged run may go back to a checkpoint and leave out the batches at fault."""
 
 
 class ParallelConfig(Section):
@@ -204,5 +216,6 @@ class Config(Section):
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
+    stability: StabilityConfig = StabilityConfig()
     parallel: ParallelConfig = ParallelConfig()
     launch: LaunchConfig = LaunchConfig()
