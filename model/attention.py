@@ -1,0 +1,47 @@
+"""Causal grouped-query attention with RoPE and optional norms per head."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from normstack.model.blueprint import Blueprint
+from normstack.model.norms import Norm
+from normstack.model.positions import Positions
+from normstack.model.schemes.base import NormCall
+from normstack.parallel.layers import ColumnLinear, RowLinear
+
+
+class Attention(nn.Module):
+    def __init__(self, name: str, blueprint: Blueprint) -> None:
+        super().__init__()
+        model, group = blueprint.model, blueprint.group
+        heads = {"q": model.heads, "k": model.key_heads, "v": model.key_heads}
+        self.head_size = model.head_size
+        self.local_heads = [count // group.size for count in heads.values()]
+        sizes = {f"{name}.{part}_proj.weight": count * model.head_size for part, count in heads.items()}
+        self.qkv = ColumnLinear(model.width, sizes, group)
+        normed = blueprint.scheme.head_norms + ("qk" if model.qk_norm else "")
+        self.head_norms = nn.ModuleDict(
+            {part: Norm(f"{name}.{part}_norm", blueprint, per_head=True) for part in heads if part in normed}
+        )
+        self.out = RowLinear(model.width, f"{name}.o_proj.weight", model.width, group)
+
+    def forward(self, x: Tensor, positions: Positions) -> Tensor:
+        projected = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.local_heads, dim=1)
+        q, k, v = (
+            self._normalise(part, heads).unflatten(0, (-1, positions.seq_len))
+            for part, heads in zip("qkv", projected, strict=True)
+        )
+        q, k, v = (heads.transpose(1, 2) for heads in (positions.rotate(q), positions.rotate(k), v))
+        queries_per_key = q.shape[1] // k.shape[1]
+        if positions.mask is not None and queries_per_key > 1:
+            # Not every kernel that takes a mask takes grouped heads, and the fallback stores all scores.
+            k, v = (heads.repeat_interleave(queries_per_key, dim=1) for heads in (k, v))
+        attended = functional.scaled_dot_product_attention(
+            q, k, v, positions.mask, is_causal=positions.mask is None, enable_gqa=q.shape[1] != k.shape[1]
+        )
+        return self.out(attended.transpose(1, 2).flatten(2).flatten(0, 1))
+
+    def _normalise(self, part: str, heads: Tensor) -> Tensor:
+        if part not in self.head_norms:
+            return heads
+        return self.head_norms[part](NormCall(heads, for_sublayer=True))[0]

@@ -1,0 +1,28 @@
+"""Everything that the model's parts need to know to build themselves."""
+
+from dataclasses import dataclass, field
+
+from normstack.configs.schema import ModelConfig
+from normstack.model.kernels import plain
+from normstack.model.schemes.base import Scheme
+from normstack.parallel.layers import TensorGroup
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    model: ModelConfig
+    scheme: Scheme
+    vocab_size: int
+    group: TensorGroup = field(default_factory=TensorGroup)
+    add_norm: plain.AddNorm = plain.add_norm
+    recompute: str = "none"
+    document_end: int | None = None
+    """Attention does not reach back past this token."""
+
+
+def norm_kernel(fused: bool) -> plain.AddNorm:
+    if not fused:
+        return plain.add_norm
+    from normstack.model.kernels.fused import add_norm  # Triton is absent from CPU installs
+
+    return add_norm

@@ -1,0 +1,26 @@
+"""The feed-forward sublayer: SwiGLU or GELU."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from normstack.model.blueprint import Blueprint
+from normstack.parallel.layers import ColumnLinear, RowLinear
+
+
+class FeedForward(nn.Module):
+    def __init__(self, name: str, blueprint: Blueprint) -> None:
+        super().__init__()
+        model, group = blueprint.model, blueprint.group
+        self.gated = model.activation == "swiglu"
+        parts = ("gate", "up") if self.gated else ("up",)
+        self.up = ColumnLinear(
+            model.width, {f"{name}.{p}_proj.weight": model.inner_width for p in parts}, group
+        )
+        self.down = RowLinear(model.inner_width, f"{name}.down_proj.weight", model.width, group)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = self.up(x)
+        if not self.gated:
+            return self.down(functional.gelu(inner))
+        gate, up = inner.chunk(2, dim=-1)
+        return self.down(functional.silu(gate) * up)

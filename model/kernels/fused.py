@@ -1,0 +1,103 @@
+"""Scale, add and normalise as one Triton launch each way, behind the same call as `plain.add_norm`."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from normstack.model.kernels.plain import NormResult, NormSpec
+from normstack.model.kernels.triton_norm import backward_kernel, forward_kernel
+
+TILE_ELEMENTS = 2048
+ELEMENTS_PER_WARP = 512
+PROGRAMS_PER_MULTIPROCESSOR = 4
+
+
+def add_norm(
+    x: Tensor, y: Tensor | None, second: Tensor | None, gain_offset: Tensor, spec: NormSpec
+) -> NormResult:
+    normed, total, second = _AddNorm.apply(x, y, second, gain_offset, spec)
+    return normed, x if total is None else total, second
+
+
+@cache
+def tiling(width: int) -> dict[str, int]:
+    """Narrow rows share a tile, so that every program has enough loads in flight."""
+    columns = triton.next_power_of_2(width)
+    rows = max(1, TILE_ELEMENTS // columns)
+    return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(16, rows * columns // ELEMENTS_PER_WARP)}
+
+
+@cache
+def _resident_programs(device: torch.device) -> int:
+    units = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+    return PROGRAMS_PER_MULTIPROCESSOR * units
+
+
+def _as_heads(x: Tensor) -> Tensor:
+    """[tokens, heads, width] with unit stride along a row. A slice of a fused projection is not copied."""
+    x = x if x.dim() == 3 else x.reshape(-1, 1, x.shape[-1])
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def _launch_arguments(x: Tensor, spec: NormSpec) -> tuple[int, dict[str, Any]]:
+    tokens, heads, width = x.shape
+    arguments = {
+        "rows": tokens * heads,
+        "width": width,
+        "heads": heads,
+        "token_stride": x.stride(0),
+        "head_stride": x.stride(1),
+        "alpha": float(spec.alpha),
+        "scale": float(spec.scale),
+        "eps": float(spec.eps),
+        "CENTRE": spec.centre,
+    }
+    return -(-tokens * heads // tiling(width)["ROWS"]), arguments | tiling(width)
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, y: Tensor | None, second: Tensor | None, gain_offset: Tensor, spec: NormSpec
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if any(other is not None and other.shape != x.shape for other in (y, second)):
+            raise ValueError("the operands of a norm must have one shape")
+        if gain_offset.shape != x.shape[-1:]:
+            raise ValueError("a norm's gain must be as long as a row")
+        normed = x.new_empty(x.shape, dtype=spec.out_dtype)
+        total = None if y is None and spec.alpha == 1 else x.new_empty(x.shape, dtype=torch.float32)
+        updated = None if second is None else x.new_empty(x.shape, dtype=torch.float32)
+        rows, gain_offset = _as_heads(x), gain_offset.contiguous()
+        tiles, arguments = _launch_arguments(rows, spec)
+        forward_kernel[(tiles,)](
+            rows, _dense(y), _dense(second), gain_offset, normed, total, updated, **arguments
+        )
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if total is None else total, gain_offset)
+        ctx.spec, ctx.x_dtype, ctx.y_dtype = spec, x.dtype, None if y is None else y.dtype
+        return normed, total, updated
+
+    @staticmethod
+    @once_differentiable
+    def backward(
+        ctx: Any, normed_grad: Tensor | None, total_grad: Tensor | None, second_grad: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        total, gain_offset = ctx.saved_tensors
+        x_grad = total.new_empty(total.shape, dtype=ctx.x_dtype)
+        y_grad = None if ctx.y_dtype is None else total.new_empty(total.shape, dtype=ctx.y_dtype)
+        normed_grad = torch.zeros_like(x_grad) if normed_grad is None else normed_grad
+        rows = _as_heads(total)
+        tiles, arguments = _launch_arguments(rows, ctx.spec)
+        programs = min(tiles, _resident_programs(total.device))
+        parts = total.new_empty((programs, total.shape[-1]), dtype=torch.float32)
+        incoming = [_dense(grad) for grad in (normed_grad, total_grad, second_grad)]
+        backward_kernel[(programs,)](rows, gain_offset, *incoming, x_grad, y_grad, parts, **arguments)
+        return x_grad, y_grad, second_grad, parts.sum(0).to(gain_offset.dtype), None

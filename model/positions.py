@@ -1,0 +1,48 @@
+"""What attention knows about where tokens stand: RoPE's angles and the borders of documents."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from normstack.model.blueprint import Blueprint
+
+
+@dataclass(frozen=True)
+class Positions:
+    seq_len: int
+    cos: Tensor
+    signed_sin: Tensor
+    mask: Tensor | None
+    """Added to the scores. None means causal, which has faster kernels."""
+
+    @classmethod
+    def of(cls, tokens: Tensor, blueprint: Blueprint, dtype: torch.dtype) -> "Positions":
+        seq_len, model = tokens.shape[1], blueprint.model
+        table_dtype = torch.promote_types(dtype, torch.float32)
+        tables = _rope_tables(seq_len, model.head_size, model.rope_theta, tokens.device, table_dtype)
+        end = blueprint.document_end
+        return cls(seq_len, *tables, None if end is None else _document_mask(tokens == end, dtype))
+
+    def rotate(self, heads: Tensor) -> Tensor:
+        """RoPE on [batch, seq, heads, size], in fp32. Dimension i pairs with i + size/2, as in Llama."""
+        wide = heads.to(self.cos.dtype)
+        partners = wide.roll(heads.shape[-1] // 2, -1)
+        return torch.addcmul(wide * self.cos, partners, self.signed_sin).to(heads.dtype)
+
+
+@lru_cache(maxsize=8)
+def _rope_tables(
+    seq_len: int, head_size: int, theta: float, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    frequencies = theta ** (-torch.arange(0, head_size, 2, dtype=torch.float64) / head_size)
+    angles = torch.arange(seq_len, dtype=torch.float64)[:, None, None] * frequencies
+    cos, sin = angles.cos().to(device, dtype), angles.sin().to(device, dtype)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def _document_mask(is_end: Tensor, dtype: torch.dtype) -> Tensor:
+    document = is_end.cumsum(1) - is_end.long()  # an end token belongs to the document it closes
+    visible = (document[:, None, :, None] == document[:, None, None, :]).tril()
+    return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)
