@@ -1,0 +1,52 @@
+"""The tensor, pipeline and data-parallel process groups, which megatron-core lays out."""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+from torch.distributed import ProcessGroup
+
+from normstack.configs.layout import Layout
+from normstack.parallel.libraries import parallel_state
+from normstack.parallel.world import World
+
+
+@dataclass(frozen=True)
+class Groups:
+    tensor: ProcessGroup
+    pipeline: ProcessGroup
+    data: ProcessGroup
+    ends: ProcessGroup | None
+    """The first and last pipeline ranks, which hold the copies of a tied embedding."""
+
+
+def create_groups(layout: Layout, world: World) -> Groups:
+    wanted = (layout.tensor, layout.pipeline)
+    if not parallel_state.model_parallel_is_initialized() or wanted != (
+        parallel_state.get_tensor_model_parallel_world_size(),
+        parallel_state.get_pipeline_model_parallel_world_size(),
+    ):
+        parallel_state.destroy_model_parallel()
+        minutes = ceil(world.timeout.total_seconds() / 60)
+        parallel_state.initialize_model_parallel(
+            *wanted, create_gloo_process_groups=False, distributed_timeout_minutes=minutes
+        )
+    return Groups(
+        parallel_state.get_tensor_model_parallel_group(),
+        parallel_state.get_pipeline_model_parallel_group(),
+        parallel_state.get_data_parallel_group(),
+        parallel_state.get_embedding_group(check_initialized=False),
+    )
+
+
+class GroupsForDeepSpeed:
+    """megatron-core's groups, with two getters that it has dropped and DeepSpeed still calls."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(parallel_state, name)
+
+    def get_model_parallel_world_size(self) -> int:
+        return parallel_state.get_model_parallel_group().size()
+
+    def get_model_parallel_rank(self) -> int:
+        return parallel_state.get_model_parallel_group().rank()

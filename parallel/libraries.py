@@ -1,0 +1,21 @@
+"""DeepSpeed and megatron-core, imported without their complaints about parts that are never used here."""
+
+import logging
+import os
+import warnings
+
+import torch
+
+os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
+
+logging.disable(logging.WARNING)
+with warnings.catch_warnings(action="ignore"):
+    import deepspeed
+    from megatron.core import parallel_state, tensor_parallel
+logging.disable(logging.NOTSET)
+
+deepspeed.utils.logger.setLevel(logging.ERROR)
+# Otherwise a CPU run first spends 20 s compiling an all-reduce that training never calls.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+__all__ = ["deepspeed", "parallel_state", "tensor_parallel"]

@@ -1,0 +1,188 @@
+"""ZeRO through DeepSpeed's plain engine. DeepSpeed's private names appear in this file only."""
+
+import contextlib
+import io
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+
+from normstack.configs.schema import Config
+from normstack.parallel.groups import Groups, GroupsForDeepSpeed
+from normstack.parallel.layers import Weighted, weighted_modules
+from normstack.parallel.libraries import deepspeed
+
+WEIGHT = "weight"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+BUCKET_ELEMENTS = 2**26
+
+OptimizerFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+
+
+class ZeroEngine:
+    """Holds fp32 masters and moments, each rank a slice; reduces, clips and applies the gradients."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        create_optimizer: OptimizerFactory,
+        config: Config,
+        groups: Groups,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        """The model's values are ignored: `write` supplies them."""
+        self.modules, self.groups, self.device = weighted_modules(model), groups, device
+        self.stage = config.parallel.zero
+        for module in self.modules:
+            # Stage 3 takes its share of one matrix at a time; until then the host's pages stay untouched.
+            home = "cpu" if self.stage == 3 else device
+            module.weight = nn.Parameter(torch.empty(module.shape, dtype=dtype, device=home))
+            # These make the gradient norm count every element of the whole model once.
+            vars(module.weight).update(
+                tensor_model_parallel=module.is_split, ds_pipe_replicated=module.is_copy
+            )
+        settings = _settings(config, dtype, sum(module.weight.numel() for module in self.modules))
+        with contextlib.redirect_stdout(io.StringIO()):
+            deepspeed.init_distributed(dist.get_backend())
+            if self.stage == 3:
+                deepspeed.zero.Init(
+                    model, groups.data, config_dict_or_path=settings, mpu=GroupsForDeepSpeed()
+                )
+            self.optimizer = create_optimizer(_parameter_groups(self.modules))
+            self._engine = deepspeed.initialize(
+                model=model, optimizer=self.optimizer, mpu=GroupsForDeepSpeed(), config=settings
+            )[0]
+        self._create_moments()
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        return self._engine(**inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss)
+
+    def step(self) -> float:
+        """Returns the gradient norm before clipping. If that is not finite, no weight changes."""
+        for module in self.modules:
+            if module.is_tied:
+                self._sum_tied_gradient(module.weight)
+        self._engine.step()
+        return math.inf if self._engine.optimizer.overflow else self.gradient_norm
+
+    @property
+    def gradient_norm(self) -> float:
+        """Known from the moment the optimizer is called."""
+        return float(self._engine.optimizer._global_grad_norm)
+
+    @property
+    def is_finite(self) -> bool:
+        extremes = [torch.stack(flat.detach().aminmax()) for flat in self._flat_masters if flat.numel()]
+        return bool(torch.cat(extremes).isfinite().all())
+
+    def _sum_tied_gradient(self, weight: Any) -> None:
+        gradient = weight._hp_grad if weight.grad is None else weight.grad
+        dist.all_reduce(gradient, group=self.groups.ends)
+        if self.groups.data.size() > 2:
+            # The copies lie at different places in DeepSpeed's buckets, so its sums would round differently.
+            dist.all_reduce(gradient.div_(self.groups.data.size()), group=self.groups.data)
+
+    def read(self, module: Weighted, kind: str = WEIGHT) -> Tensor:
+        """One parameter's fp32 master or moment. All data-parallel ranks must call this."""
+        if kind == WEIGHT:
+            return deepspeed.utils.safe_get_full_fp32_param(module.weight)
+        return deepspeed.utils.safe_get_full_optimizer_state(module.weight, kind)
+
+    @torch.no_grad()
+    def write(self, module: Weighted, value: Tensor, kind: str = WEIGHT) -> None:
+        """The reverse of `read`. All data-parallel ranks must call this, with the same value."""
+        flat, start, place = self.locate(module)
+        if flat is not None:
+            target = (flat if kind == WEIGHT else self.optimizer.state[flat][kind])[place]
+            share = value.flatten()[start : start + len(target)]
+            target.copy_(functional.pad(share, (0, len(target) - len(share))))
+        if kind == WEIGHT:
+            with deepspeed.zero.GatheredParameters(module.weight, modifier_rank=0, enabled=self.stage == 3):
+                module.weight.copy_(value)
+
+    def locate(self, module: Weighted) -> tuple[Tensor | None, int, slice]:
+        """This rank's slice of a master: its flat tensor, its start in the parameter, its place in that."""
+        weight: Any = module.weight
+        if self.stage == 3:
+            index, first, count = self._engine.optimizer.grad_position[weight.ds_id]
+            return self._flat_masters[index], self.groups.data.rank() * count, slice(first, first + count)
+        if (mapping := weight._hp_mapping) is None:
+            return None, 0, slice(0)
+        address = mapping.hp_fragment_address
+        place = slice(address.start, address.start + address.numel)
+        return self._flat_masters[mapping.param_group_index], mapping.lp_fragment_address.start, place
+
+    @property
+    def updates(self) -> int:
+        """Updates applied so far, which Adam's bias correction depends on."""
+        return int(self.optimizer.state[self._flat_masters[0]]["step"])
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        for state in self.optimizer.state.values():
+            state["step"].fill_(count)
+
+    @property
+    def _flat_masters(self) -> list[Tensor]:
+        if self.stage == 3:
+            return self._engine.optimizer.fp32_partitioned_groups_flat
+        return [group["params"][0] for group in self.optimizer.param_groups]
+
+    def _create_moments(self) -> None:
+        """torch and DeepSpeed would wait for the first step, but a checkpoint is loaded before it."""
+        for flat in self._flat_masters:
+            step = torch.zeros((), device=flat.device)
+            self.optimizer.state[flat] = {"step": step} | {kind: torch.zeros_like(flat) for kind in MOMENTS}
+        if self.stage < 3:
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def close(self) -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            self._engine.destroy()
+
+
+def _parameter_groups(modules: list[Weighted]) -> list[dict[str, Any]]:
+    """Always three, as DeepSpeed runs a collective per group across the stages.
+
+    A tied matrix is alone in its group, so that both copies are sliced and rounded alike.
+    """
+    matrices = [m.weight for m in sorted(modules, key=lambda m: not m.is_tied) if len(m.shape) == 2]
+    gains = [module.weight for module in modules if len(module.shape) < 2]
+    last = {"params": gains, "weight_decay": 0.0} if gains else {"params": [matrices.pop()]}
+    return [{"params": matrices[:1]}, {"params": matrices[1:]}, last]
+
+
+def _settings(config: Config, dtype: torch.dtype, parameters: int) -> dict[str, Any]:
+    zero: dict[str, Any] = {
+        "stage": config.parallel.zero,
+        "reduce_bucket_size": min(parameters, BUCKET_ELEMENTS),
+        "overlap_comm": False,
+    }
+    if config.parallel.offload:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    return {
+        # We scale the loss and say when a step ends; DeepSpeed must do neither.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.optim.clip,
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # its own needs a compiler
+        "bf16": {
+            "enabled": dtype == torch.bfloat16,
+            "immediate_grad_update": True,
+            "check_grad_overflow": True,
+        },
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "timers": {"throughput": {"enabled": False}},
+    }
