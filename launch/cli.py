@@ -1,0 +1,54 @@
+"""The `normstack` command. Each command imports its libraries only when it runs."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from normstack import __version__
+from normstack.configs.errors import ExitStatus, InputError, RunError
+from normstack.launch.placement import external_placement
+from normstack.launch.prepare_command import prepare
+from normstack.launch.train_command import train, verify
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (prepare, train, verify):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"normstack {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Pretraining for very deep language models."""
+
+
+def main() -> None:
+    # Until a command has something to save, any request to stop is met at once.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        app(prog_name="normstack")
+    except (InputError, RunError) as error:
+        placement = external_placement()
+        if placement is None or placement.local_rank == 0:
+            print(f"error: {error}", file=sys.stderr)
+        sys.exit(ExitStatus.BAD_INPUT if isinstance(error, InputError) else ExitStatus.CRASHED)
+    except SystemExit as ending:
+        interrupted = ending.code == 128 + signal.SIGINT  # typer's status for KeyboardInterrupt
+        sys.exit(ExitStatus.STOPPED if interrupted else ending.code)

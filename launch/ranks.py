@@ -1,0 +1,121 @@
+"""Runs a job's work on each rank: under torchrun or srun, alone, or on local ranks started here."""
+
+import os
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, NoReturn
+
+from normstack.configs.errors import ExitStatus, InputError, RunError, SettingError
+from normstack.configs.layout import plan_layout
+from normstack.configs.schema import Config
+from normstack.launch.placement import Placement, external_placement
+from normstack.launch.supervisor import supervise
+from normstack.model.schemes import scheme_names
+from normstack.training.stopping import listen_for_stop
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+    from normstack.parallel.world import World
+
+Work = Callable[[Config, "World"], ExitStatus]
+
+# Ranks that import their libraries from a cold network disk arrive minutes apart.
+SHORTEST_START_SECONDS = 300
+
+
+def count_ranks(config: Config) -> int:
+    """How many ranks will run. Refuses a layout or a device that cannot serve, before any of them starts."""
+    placement = external_placement()
+    ranks = placement.size if placement else config.launch.procs or _gpus() or 1
+    plan_layout(config, ranks)
+    # srun may show each task its own GPU only, so there the count says nothing.
+    needed = (
+        ranks if placement is None else placement.local_rank + 1 if placement.launcher == "torchrun" else 1
+    )
+    if 0 < _gpus() < needed and not os.environ.get("NORMSTACK_SHARE_GPU"):
+        raise SettingError(
+            "launch.procs",
+            f"{needed} ranks need a GPU each, and this machine has {_gpus()}. To try a layout, "
+            "set NORMSTACK_SHARE_GPU=1, or CUDA_VISIBLE_DEVICES= to run on the CPU.",
+        )
+    if config.train.kernels == "fused" and not _gpus() and not os.environ.get("TRITON_INTERPRET"):
+        raise SettingError("train.kernels", "fused needs a GPU. Use train.kernels=auto.")
+    return ranks
+
+
+def run_ranks(config: Config, ranks: int, work: Work) -> NoReturn:
+    """`work` must be a module's top-level function. This process exits with its status."""
+    listen_for_stop()
+    if placement := external_placement():
+        _be_rank(config, placement, config.run.dir, work)
+    if ranks == 1:
+        _be_rank(config, Placement("local", 0, 1, 0), config.run.dir, work)
+    if not _gpus():
+        import normstack.parallel.libraries  # noqa: F401  (once, for all the forked ranks)
+    with TemporaryDirectory(prefix="normstack-") as folder:
+        jobs = [(config, Placement("local", rank, ranks, rank), Path(folder), work) for rank in range(ranks)]
+        status = supervise(_be_rank, jobs, start_method="spawn" if _gpus() else "fork")
+    sys.exit(status)
+
+
+def _gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _be_rank(config: Config, placement: Placement, folder: Path, work: Work) -> NoReturn:
+    listen_for_stop()
+    warnings.filterwarnings("ignore", module=r"(torch|deepspeed|megatron)\b")
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    import torch
+
+    from normstack.launch.rendezvous import open_store
+    from normstack.parallel.world import join_world
+
+    rank, size = placement.rank, placement.size
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(placement.local_rank))
+    if placement.launcher == "local" and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0))) // size))
+    store = None
+    try:
+        scheme_names(config.plugins)
+        store = open_store(placement, folder, max(config.launch.timeout, SHORTEST_START_SECONDS))
+        world = join_world(store, rank, size, config.launch.timeout)
+        status = work(config, world)
+        _leave_together(world)
+    except Exception as error:
+        status = _report(error, store, rank)
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(status)  # gloo's threads sometimes abort an orderly shutdown of the interpreter
+
+
+def _leave_together(world: "World") -> None:
+    """A launcher may kill the others when one rank exits non-zero, so all finish their output first."""
+    sys.stdout.flush()
+    world.sum([0])
+
+
+def _report(error: Exception, store: "Store | None", rank: int) -> ExitStatus:
+    """Only the job's first failure is shown. The other ranks fail because of it, and take its status."""
+    status = ExitStatus.BAD_INPUT if isinstance(error, InputError) else ExitStatus.CRASHED
+    if store is not None:
+        with suppress(RuntimeError):  # the store's host may be gone
+            first_rank, first_status = store.compare_set("failure", "", f"{rank} {status:d}").split()
+            if int(first_rank) != rank:
+                time.sleep(1)  # leaving first would get that rank killed in mid-sentence
+                return ExitStatus(int(first_status))
+    if isinstance(error, InputError | RunError):
+        print(f"error: {error}", file=sys.stderr)
+    else:
+        print(f"rank {rank} crashed:\n{traceback.format_exc()}", end="", file=sys.stderr)
+    return status

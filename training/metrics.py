@@ -1,0 +1,62 @@
+"""Writes a run's figures to its JSON Lines files and to TensorBoard, each step once."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from normstack.parallel.files import sync
+from normstack.training.lines import append_line, keep_lines_up_to
+from normstack.training.run_folder import RunFolder
+from normstack.training.state import RunState
+
+EVENT_FILES = "events.out.tfevents.*"
+TAGS = {
+    "loss": "loss/train",
+    "val_loss": "loss/validation",
+    "grad_norm": "optimizer/grad_norm",
+    "lr": "optimizer/lr",
+    "skipped": "optimizer/skipped",
+    "tokens_per_s": "speed/tokens_per_s",
+    "mfu": "speed/mfu",
+    "memory_gib": "speed/memory_gib",
+}
+
+
+class Metrics:
+    """Only the leader has one. Opening it drops what the run logged after `state` was saved."""
+
+    def __init__(self, folder: RunFolder, state: RunState) -> None:
+        self.folder = folder
+        for path in (folder.metrics, folder.diagnostics):
+            keep_lines_up_to(path, state.step)
+        for path in folder.tensorboard.glob(EVENT_FILES):
+            if path.name in state.event_file_sizes:
+                os.truncate(path, min(path.stat().st_size, state.event_file_sizes[path.name]))
+            else:
+                path.unlink()
+        # `purge_step` tells a TensorBoard that is already running to forget those steps too.
+        self._board = SummaryWriter(
+            folder.tensorboard, purge_step=state.step + 1, flush_secs=10, max_queue=1000
+        )
+
+    def write(self, line: Mapping[str, Any]) -> None:
+        append_line(self.folder.metrics, line)
+        for key in TAGS.keys() & line.keys():
+            self._board.add_scalar(TAGS[key], line[key], line["step"])
+
+    def write_diagnostics(self, line: Mapping[str, Any]) -> None:
+        append_line(self.folder.diagnostics, line)
+        self._board.add_scalar("depth/model_update", line["model_update"], line["step"])
+
+    def settle(self) -> dict[str, int]:
+        """Force everything to the disk, for a checkpoint. Returns the sizes of the event files."""
+        self._board.flush()
+        events = list(self.folder.tensorboard.glob(EVENT_FILES))
+        for path in (self.folder.metrics, self.folder.diagnostics, *events):
+            sync(path)
+        return {path.name: path.stat().st_size for path in events}
+
+    def close(self) -> None:
+        self._board.close()

@@ -1,0 +1,126 @@
+"""One rank's share of the model and the optimizer, and what a step does to them."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from normstack.configs.layout import plan_layout, stage_blocks
+from normstack.configs.schema import Config
+from normstack.model.block import Block
+from normstack.model.blueprint import Blueprint, norm_kernel
+from normstack.model.decoder import Decoder
+from normstack.model.initial_weights import initial_value
+from normstack.model.schemes import create_scheme
+from normstack.parallel.groups import create_groups
+from normstack.parallel.layers import IGNORED_TARGET
+from normstack.parallel.pipeline import Pipeline, stage_indices
+from normstack.parallel.state import fill
+from normstack.parallel.tensor import tensor_group
+from normstack.parallel.world import World
+from normstack.parallel.zero import WEIGHT, ZeroEngine
+from normstack.training.optimizer import AdamW
+
+
+def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
+    precision = config.train.precision
+    is_bf16 = precision == "bf16" or (precision == "auto" and device.type == "cuda")
+    return torch.bfloat16 if is_bf16 else torch.float32
+
+
+def is_fused(config: Config, device: torch.device) -> bool:
+    return config.train.kernels == "fused" or (config.train.kernels == "auto" and device.type == "cuda")
+
+
+class Trainer:
+    """All ranks must call each method. A batch is [sequences, seq_len + 1] and holds only `rows`."""
+
+    def __init__(self, config: Config, vocab_size: int, eos_id: int | None, world: World) -> None:
+        self.config, self.world = config, world
+        self.layout = plan_layout(config, world.size)
+        self.groups = create_groups(self.layout, world)
+        self.rows = self.layout.rows(self.groups.data.rank())
+        self.dtype = compute_dtype(config, world.device)
+        self.blueprint = Blueprint(
+            config.model,
+            create_scheme(config.model),
+            vocab_size,
+            tensor_group(self.groups.tensor, config.parallel.sequence),
+            norm_kernel(is_fused(config, world.device)),
+            config.train.recompute,
+            eos_id if config.data.mask_documents else None,
+        )
+        blocks = stage_blocks(config, vocab_size)
+        with torch.device("meta"):
+            indices = stage_indices(self.groups.pipeline, config.parallel.interleave)
+            self.stages = [Decoder(self.blueprint, blocks[index]) for index in indices]
+        self.blocks = [
+            block for stage in self.stages for block in stage.modules() if isinstance(block, Block)
+        ]
+        self._largest_norm = math.inf
+        self.engine = ZeroEngine(
+            self.stages[0] if len(self.stages) == 1 else nn.ModuleList(self.stages),
+            lambda groups: AdamW(
+                groups, config.optim, lambda: self.engine.gradient_norm <= self._largest_norm
+            ),
+            config,
+            self.groups,
+            world.device,
+            self.dtype,
+        )
+        # DeepSpeed averages the gradients over the data-parallel ranks; we want their sum.
+        self._loss_scale = self.layout.data / (config.train.global_batch * config.data.seq_len)
+        self._pipeline = self._create_pipeline() if self.layout.pipeline > 1 else None
+
+    def _create_pipeline(self) -> Pipeline:
+        group = self.blueprint.group
+        tokens = (
+            self.layout.micro_batch * self.config.data.seq_len // (group.size if group.splits_tokens else 1)
+        )
+        stream = torch.empty(tokens, self.config.model.width, device=self.world.device, requires_grad=True)
+        streams = [stream] * self.blueprint.scheme.streams
+        return Pipeline(self.stages, self.groups.pipeline, streams, self.layout.micro_steps, self._loss_scale)
+
+    def initialise(self) -> None:
+        seed = self.config.run.seed
+        fill(self.engine, [WEIGHT], lambda module, _: initial_value(module, self.blueprint, seed))
+
+    def accumulate(self, batch: np.ndarray) -> float:
+        """Forward and backward. Returns the mean loss over the global batch's tokens."""
+        return self._global_mean(self._run(batch))
+
+    def update(self, lr: float, largest_norm: float = math.inf) -> float:
+        """Returns the gradient norm before clipping. Above `largest_norm`, or not finite, nothing changes."""
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = lr
+        self._largest_norm = largest_norm
+        return self.engine.step()
+
+    @torch.no_grad()
+    def evaluate(self, batch: np.ndarray) -> float:
+        return self.accumulate(batch)
+
+    def _run(self, batch: np.ndarray) -> list[Tensor]:
+        tokens, targets = self._padded(batch)
+        if self._pipeline:
+            return self._pipeline.run(tokens, targets)
+        losses = []
+        for first in range(0, len(tokens), self.layout.micro_batch):
+            rows = slice(first, first + self.layout.micro_batch)
+            loss = self.engine.forward(tokens=tokens[rows], targets=targets[rows]) * self._loss_scale
+            if loss.requires_grad:
+                self.engine.backward(loss)
+            losses.append(loss.detach())
+        return losses
+
+    def _padded(self, batch: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Tokens and targets, filled up with sequences of weight zero so that all ranks keep time."""
+        rows = self.layout.micro_batch * self.layout.micro_steps
+        padded = np.pad(batch, ((0, rows - len(batch)), (0, 0)), constant_values=IGNORED_TARGET)
+        sequences = torch.from_numpy(padded).to(self.world.device, non_blocking=True)
+        return sequences[:, :-1].clamp(min=0), sequences[:, 1:].contiguous()
+
+    def _global_mean(self, losses: list[Tensor]) -> float:
+        local = torch.stack(losses).detach().double().sum().item() if losses else 0.0
+        return self.world.sum([local])[0] / (self.layout.data * self.layout.tensor)
