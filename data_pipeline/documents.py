@@ -12,6 +12,11 @@ from normstack.data_pipeline.manifest import Recipe, Split
 from normstack.data_pipeline.readers import Block, Fault, missing_field, not_text
 
 
+class Text(NamedTuple):
+    text: str
+    utf8: bytes
+
+
 class Document(NamedTuple):
     text: str
     size: int
@@ -26,28 +31,24 @@ def read_documents(blocks: Iterable[Block], recipe: Recipe, skipped: Counter[str
     """The blocks' documents in order. Records that are left out are counted in `skipped`."""
     for block in blocks:
         for line, record in _records(block, recipe.field):
-            if isinstance(record, bytes):
-                try:
-                    text = record.decode()
-                except UnicodeDecodeError as error:
-                    line += record.count(b"\n", 0, error.start) if block.file.kind == "text" else 0
-                    record = _bad_utf8(error)
             if isinstance(record, Fault):
                 if not recipe.skip_bad:
                     raise _refusal(block, line, record)
                 skipped[record.reason] += 1
-            elif record:
-                is_held_out = text_hash(record) < recipe.held_out * 2**64
-                yield Document(text, len(record), "validation" if is_held_out else "train")
+            elif record.utf8:
+                is_held_out = text_hash(record.utf8) < recipe.held_out * 2**64
+                yield Document(record.text, len(record.utf8), "validation" if is_held_out else "train")
             else:
                 skipped["empty"] += 1
 
 
-def _records(block: Block, field: str) -> Iterator[tuple[int, bytes | Fault]]:
+def _records(block: Block, field: str) -> Iterator[tuple[int, Text | Fault]]:
     if isinstance(block.content, list):
-        yield from enumerate(block.content, block.first_line)
+        for row, value in enumerate(block.content, block.first_line):
+            yield (row, value) if isinstance(value, Fault) else (row, _plain_text(value)[1])
     elif block.file.kind == "text":
-        yield block.first_line, block.content
+        lines_before, record = _plain_text(block.content)
+        yield block.first_line + lines_before, record
     else:
         for number, line in enumerate(block.content.splitlines(), block.first_line):
             # Files joined with `cat` have a BOM in the middle too.
@@ -55,7 +56,15 @@ def _records(block: Block, field: str) -> Iterator[tuple[int, bytes | Fault]]:
                 yield number, _json_text(line, field)
 
 
-def _json_text(line: bytes, field: str) -> bytes | Fault:
+def _plain_text(data: bytes) -> tuple[int, Text | Fault]:
+    """The record, and how many lines come before its fault."""
+    try:
+        return 0, Text(data.decode(), data)
+    except UnicodeDecodeError as error:
+        return data.count(b"\n", 0, error.start), _bad_utf8(error)
+
+
+def _json_text(line: bytes, field: str) -> Text | Fault:
     try:
         record = json.loads(line.decode())
     except UnicodeDecodeError as error:
@@ -71,7 +80,7 @@ def _json_text(line: bytes, field: str) -> bytes | Fault:
     if not isinstance(record[field], str):
         return not_text(field, _json_type(record[field]))
     try:
-        return record[field].encode()
+        return Text(record[field], record[field].encode())
     except UnicodeEncodeError:
         return Fault("bad_utf8", f"'{field}' holds half of a surrogate pair, which UTF-8 cannot express")
 

@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Iterable
 from functools import cached_property
 from hashlib import sha256
@@ -44,7 +45,7 @@ class Tokenizer(ABC):
         return np.frombuffer(self.encode_packed(text), self.dtype).tolist()
 
     def pack(self, ids: list[int]) -> bytes:
-        return np.array(ids, self.dtype).tobytes()
+        return array(self.dtype.char, ids).tobytes()
 
     @cached_property
     def dtype(self) -> np.dtype:
