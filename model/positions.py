@@ -33,6 +33,7 @@ class Positions:
 
 
 @lru_cache(maxsize=8)
+@torch.inference_mode(False)  # backward could not use tables cached during inference
 def _rope_tables(
     seq_len: int, head_size: int, theta: float, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:

@@ -19,8 +19,8 @@ PROGRAMS_PER_MULTIPROCESSOR = 4
 def add_norm(
     x: Tensor, y: Tensor | None, second: Tensor | None, gain_offset: Tensor, spec: NormSpec
 ) -> NormResult:
-    normed, total, second = _AddNorm.apply(x, y, second, gain_offset, spec)
-    return normed, x if total is None else total, second
+    normed, total, updated = _AddNorm.apply(x, y, None if y is None else second, gain_offset, spec)
+    return normed, x if total is None else total, second if updated is None else updated
 
 
 @cache
