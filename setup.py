@@ -25,7 +25,7 @@ setup(
         "rich>=13",
         "ruamel.yaml>=0.18",
         "safetensors>=0.4",
-        "sentencepiece>=0.2",
+        "sentencepiece>=0.2.2",
         "tensorboard>=2.20",
         "tokenizers>=0.22,<1",  # 1.0 has another interface, and transformers excludes it
         "torch>=2.11",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from rich.filesize import decimal
 
 from normstack.data_pipeline.documents import nothing_to_train_on
 from normstack.data_pipeline.encoding import Encoder, Position, read_jobs
@@ -132,7 +133,7 @@ def _train(
             show(found.end.disk_bytes)
     if not (excerpts := sample.excerpts()):
         raise nothing_to_train_on(held_out, skipped)
-    report(f"Training a tokenizer on a sample of {sum(map(len, excerpts)) / 1e6:,.1f} MB.")
+    report(f"Training a tokenizer on a sample of {decimal(sum(map(len, excerpts)))}.")
     tokenizer = train_tokenizer(excerpts, recipe.vocab_size)
     if tokenizer.vocab_size < recipe.vocab_size:
         report(f"The text is too short for {recipe.vocab_size:,} pieces; it gave {tokenizer.vocab_size:,}.")

@@ -2,7 +2,6 @@
 
 import json
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Iterable
 from functools import cached_property
 from hashlib import sha256
@@ -16,7 +15,7 @@ from normstack.configs.errors import InputError
 from normstack.data_pipeline.durable import write_whole
 from normstack.data_pipeline.manifest import TokenizerRecord
 from normstack.data_pipeline.token_files import token_type
-from normstack.data_pipeline.word_cache import word_encoder
+from normstack.data_pipeline.word_cache import packed_ids, word_encoder
 
 MAX_FILE_BYTES = 256 * 2**20
 CONFIG_NAME = "tokenizer_config.json"
@@ -45,7 +44,7 @@ class Tokenizer(ABC):
         return np.frombuffer(self.encode_packed(text), self.dtype).tolist()
 
     def pack(self, ids: list[int]) -> bytes:
-        return array(self.dtype.char, ids).tobytes()
+        return np.array(ids, self.dtype).tobytes()
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -84,12 +83,12 @@ class SentencePieceTokenizer(Tokenizer):
         if eos_token is None or model.id_to_piece(model.piece_to_id(eos_token)) != eos_token:
             raise _no_eos_error(eos_token)
         self.eos_token, self.eos_id = eos_token, model.piece_to_id(eos_token)
-        self._words = word_encoder(content, self.pack)
+        self._words = word_encoder(content, self.dtype)
 
     def encode_packed(self, text: str) -> bytes:
         if self._words is not None:
             return self._words.encode(text)
-        return self.pack(self._model.encode(text))
+        return packed_ids(self._model, text, self.dtype)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._model.decode([token for token in map(int, ids) if token != self.eos_id])

@@ -7,10 +7,10 @@ end to end. We cut before spaces, and between letters and other characters.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from itertools import pairwise
 from string import ascii_letters
 
+import numpy as np
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
@@ -19,20 +19,23 @@ CROSSES_WORDS = re.compile(f"[^{SPACE_MARK}]{SPACE_MARK}| ")
 MAX_WORDS = 200_000
 MAX_WORD_LENGTH = 100
 
-Pack = Callable[[list[int]], bytes]
+
+def packed_ids(model: SentencePieceProcessor, text: str, dtype: np.dtype) -> bytes:
+    return model.encode(text, return_type="numpy").astype(dtype).tobytes()
 
 
 class WordEncoder(dict[str, bytes]):
     """Maps a word to its packed ids."""
 
-    def __init__(self, model: SentencePieceProcessor, letters: str, prefix: str, pack: Pack) -> None:
-        self._model, self._prefix, self._pack = model, prefix, pack
+    def __init__(self, model: SentencePieceProcessor, letters: str, prefix: str, dtype: np.dtype) -> None:
+        self._model, self._prefix, self._dtype = model, prefix, dtype
         letters = re.escape(letters)
         self._words = re.compile(f" *+(?:[{letters}]++|[^ {letters}]++)| +").findall
-        self._literal_mark = pack([model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()])
+        mark = [model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+        self._literal_mark = np.array(mark, dtype).tobytes()
 
     def __missing__(self, word: str) -> bytes:
-        ids = self._pack(self._model.encode(word))
+        ids = packed_ids(self._model, word, self._dtype)
         if len(word) <= MAX_WORD_LENGTH:
             if len(self) >= MAX_WORDS:
                 self.clear()
@@ -45,7 +48,7 @@ class WordEncoder(dict[str, bytes]):
         return self._literal_mark.join([b"".join(map(self.__getitem__, self._words(run))) for run in runs])
 
 
-def word_encoder(content: bytes, pack: Pack) -> WordEncoder | None:
+def word_encoder(content: bytes, dtype: np.dtype) -> WordEncoder | None:
     """An encoder for this model, unless encoding word by word could change an id."""
     proto = ModelProto.FromString(content)
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
@@ -67,7 +70,7 @@ def word_encoder(content: bytes, pack: Pack) -> WordEncoder | None:
     prefix = " " if normalizer.add_dummy_prefix else ""
     normalizer.add_dummy_prefix = False
     model = SentencePieceProcessor(model_proto=proto.SerializeToString())
-    return WordEncoder(model, _letters(pieces), prefix, pack)
+    return WordEncoder(model, _letters(pieces), prefix, dtype)
 
 
 def _letters(pieces: list[str]) -> str:

@@ -19,7 +19,7 @@ def prepare(
     inputs: Annotated[
         list[str],
         Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             help="Files, folders or globs of text, JSON Lines or Parquet. Text and JSON may be compressed.",
         ),
     ],
@@ -70,6 +70,8 @@ def prepare(
     if (part is None and parts > 1) or (part or 0) >= parts:
         raise InputError(f"With --parts {parts}, give --part a number from 0 to {parts - 1}.")
 
+    from rich.filesize import decimal
+
     from normstack.data_pipeline.inputs import find_inputs
     from normstack.data_pipeline.prepare import Options, prepare_folder
     from normstack.data_pipeline.progress import say
@@ -89,7 +91,7 @@ def prepare(
     try:
         files = find_inputs(inputs, out)
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(f.kind for f in files).items())
-        say(f"Input files: {kinds}; {sum(file.size for file in files) / 1e6:,.1f} MB on disk.")
+        say(f"Input files: {kinds}; {decimal(sum(file.size for file in files))} on disk.")
         manifest = prepare_folder(files, out, options)
     except OSError as error:
         raise InputError(f"{error.filename or out}: {error.strerror or error}.") from None

@@ -23,7 +23,7 @@ MODELS = {
     "like Llama's": (True, LOSSLESS_BPE),
     "with symbols": (True, {**LOSSLESS_BPE, "user_defined_symbols": ["\n", "\u2581\u2581\u2581", "ta"]}),
     "mixing scripts": (True, {**LOSSLESS_BPE, "split_by_unicode_script": False}),
-    "across words": (False, {**LOSSLESS_BPE, "split_by_whitespace": False, "split_by_unicode_script": False}),
+    "across words": (False, {**LOSSLESS_BPE, "user_defined_symbols": ["t\u2581"]}),
     "space last": (False, {**LOSSLESS_BPE, "treat_whitespace_as_suffix": True}),
     "normalising": (False, {**LOSSLESS_BPE, "normalization_rule_name": "nmt_nfkc"}),
     "no bytes": (False, {**LOSSLESS_BPE, "byte_fallback": False}),
@@ -69,7 +69,7 @@ def test_ids_are_sentencepieces_own(name, tmp_path, monkeypatch):
     monkeypatch.setattr(word_cache, "MAX_WORDS", 100)
     is_cached, settings = MODELS[name]
     file = sentencepiece_file(tmp_path / "a.model", **settings)
-    assert (word_cache.word_encoder(file.read_bytes(), bytes) is not None) == is_cached
+    assert (word_cache.word_encoder(file.read_bytes(), "<u2") is not None) == is_cached
     ours, theirs = load_tokenizer(file), SentencePieceProcessor(str(file))
     texts = noise(1000, seed=1)
     assert [ours.encode(text) for text in texts] == theirs.encode(texts)
