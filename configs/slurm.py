@@ -29,6 +29,7 @@ RESERVED_FLAGS = {
     "array": None,
     "chdir": None,
     "open-mode": None,
+    "output": None,
     "wrap": None,
 }
 
@@ -125,6 +126,14 @@ class SlurmConfig(Section):
     @property
     def rank_cpus(self) -> int:
         return self.cpus_per_rank or (CPUS_PER_GPU if self.gpus_per_node else 1)
+
+    @property
+    def ranks_per_task(self) -> int:
+        return self.ranks_per_node if self.launcher == "torchrun" else 1
+
+    @property
+    def task_cpus(self) -> int:
+        return self.rank_cpus * self.ranks_per_task
 
     @property
     def warning(self) -> int:

@@ -9,7 +9,9 @@ import typer
 from normstack import __version__
 from normstack.configs.errors import ExitStatus, InputError, RunError
 from normstack.launch.placement import external_placement
+from normstack.launch.plan_command import plan
 from normstack.launch.prepare_command import prepare
+from normstack.launch.submit_command import slurm_job, slurm_node, submit
 from normstack.launch.train_command import train, verify
 
 app = typer.Typer(
@@ -19,8 +21,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (prepare, train, verify):
+for command in (prepare, plan, train, verify):
     app.command()(command)
+app.command()(submit)
+app.command(hidden=True)(slurm_job)
+app.command(hidden=True)(slurm_node)
 
 
 def _print_version(asked: bool) -> None:

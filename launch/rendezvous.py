@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from normstack.configs.errors import RunError
+from normstack.configs.errors import RunError, SettingError
 from normstack.launch.placement import Placement
 from normstack.parallel.files import replace_file
 
@@ -20,35 +20,60 @@ def open_store(placement: Placement, folder: Path, timeout: float) -> dist.Store
         store = next(dist.rendezvous("env://", timeout=limit))[0]
         return dist.PrefixStore(f"normstack/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     if placement.launcher == "srun":
-        return _meet_through_note(placement, folder, limit)
+        return meet_through_note(placement.rank, placement.size, folder, limit)
     # Local ranks need no port, and nobody else may reach theirs.
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    _keep_to_loopback()
     return dist.HashStore() if placement.size == 1 else dist.FileStore(str(folder / "store"), placement.size)
 
 
-def _meet_through_note(placement: Placement, folder: Path, limit: timedelta) -> dist.Store:
-    """Rank 0 takes a free port and leaves a note, so jobs that share a node cannot collide."""
+def meet_through_note(task: int, tasks: int, folder: Path, limit: timedelta) -> dist.TCPStore:
+    """srun's task 0 takes a free port and leaves a note, so jobs that share a node cannot collide."""
     step = (os.environ.get(f"SLURM_{part}", "0") for part in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
     note = folder / f".rendezvous-{'-'.join(step)}"
-    folder.mkdir(parents=True, exist_ok=True)
-    if placement.rank == 0:
-        host = socket.gethostname()
-        store = dist.TCPStore(host, 0, is_master=True, timeout=limit, wait_for_workers=False)
-        replace_file(note, f"{host} {store.port}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SettingError("run.dir", f"cannot write {folder}: {error.strerror}.") from error
+    if is_one_node := os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+        _keep_to_loopback()
+    if task == 0:
+        store = _serve(is_one_node, limit)
+        replace_file(note, f"{store.host} {store.port}")
         try:
-            store.wait([f"arrived/{rank}" for rank in range(1, placement.size)])
+            store.wait([f"arrived/{other}" for other in range(1, tasks)])
         except dist.DistStoreError as error:
-            absent = [str(rank) for rank in range(1, placement.size) if not store.check([f"arrived/{rank}"])]
-            raise RunError(f"rank {', '.join(absent)} did not start in time. See launch.timeout.") from error
+            absent = [str(other) for other in range(1, tasks) if not store.check([f"arrived/{other}"])]
+            raise RunError(f"task {', '.join(absent)} did not start in time. See launch.timeout.") from error
         finally:
             note.unlink()
         return store
     deadline = time.monotonic() + limit.total_seconds()
     while note not in folder.iterdir():  # a listing, because NFS remembers that a name was missing
         if time.monotonic() > deadline:
-            raise RunError(f"rank 0 left no address in {folder}. All nodes must see that folder.")
+            raise RunError(f"task 0 left no address in {folder}. All nodes must see that folder.")
         time.sleep(0.1)
     host, port = note.read_text().split()
     store = dist.TCPStore(host, int(port), timeout=limit)
-    store.set(f"arrived/{placement.rank}", "")
+    store.set(f"arrived/{task}", "")
     return store
+
+
+def _serve(is_one_node: bool, limit: timedelta) -> dist.TCPStore:
+    host, port, descriptor = socket.gethostname(), 0, None
+    if is_one_node:
+        # Left to itself, a store listens on every interface, whatever its host.
+        listener = socket.create_server(("127.0.0.1", 0))
+        (host, port), descriptor = listener.getsockname(), listener.detach()
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=limit,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=descriptor,
+    )
+
+
+def _keep_to_loopback() -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
