@@ -61,8 +61,7 @@ def decide(attempt: Attempt, is_taken_away: bool, idle_attempts: int, max_restar
         return Decision(
             False,
             idle_attempts,
-            f"The run {happened}. Giving up: {idle_attempts} attempts in a row wrote no checkpoint "
-            f"(slurm.max_restarts={max_restarts}).",
+            f"The run {happened} with no new checkpoint. Giving up: slurm.max_restarts={max_restarts}.",
         )
     tally = f" with no new checkpoint (restart {idle_attempts} of {max_restarts})" if idle_attempts else ""
     return Decision(True, idle_attempts, f"The run {happened}{tally}. Requeueing the job.")

@@ -39,8 +39,8 @@ GresTypes=gpu
 KillWait=60
 MessageTimeout=60
 MinJobAge=3600
-NodeName=node1 NodeAddr=127.0.0.11 Port=17001 CPUs=64 Gres=gpu:{gpus}
-NodeName=node2 NodeAddr=127.0.0.12 Port=17002 CPUs=64 Gres=gpu:{gpus}
+NodeName=node1 NodeAddr=127.0.0.11 Port=17001 CPUs=64 RealMemory=256000 Gres=gpu:{gpus}
+NodeName=node2 NodeAddr=127.0.0.12 Port=17002 CPUs=64 RealMemory=256000 Gres=gpu:{gpus}
 PartitionName=main Nodes=ALL Default=YES State=UP
 """
 
