@@ -1,28 +1,32 @@
-"""Causal grouped-query attention with RoPE and optional norms per head."""
+"""Causal grouped-query attention with RoPE and optional norms inside."""
+
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from normstack.model.blueprint import Blueprint
-from normstack.model.norms import Norm
+from normstack.model.norms import Norm, Span, inner_norm
 from normstack.model.positions import Positions
-from normstack.model.schemes.base import NormCall
 from normstack.parallel.layers import ColumnLinear, RowLinear
 
 
 class Attention(nn.Module):
     def __init__(self, name: str, blueprint: Blueprint) -> None:
         super().__init__()
-        model, group = blueprint.model, blueprint.group
+        model, group, scheme = blueprint.model, blueprint.group, blueprint.scheme
         heads = {"q": model.heads, "k": model.key_heads, "v": model.key_heads}
         self.head_size = model.head_size
         self.local_heads = [count // group.size for count in heads.values()]
         sizes = {f"{name}.{part}_proj.weight": count * model.head_size for part, count in heads.items()}
         self.qkv = ColumnLinear(model.width, sizes, group)
-        normed = blueprint.scheme.head_norms + ("qk" if model.qk_norm else "")
-        self.head_norms = nn.ModuleDict(
-            {part: Norm(f"{name}.{part}_norm", blueprint, per_head=True) for part in heads if part in normed}
-        )
+        self.head_norms = nn.ModuleDict()
+        for part, count in heads.items():
+            if part in scheme.joint_norms + scheme.head_norms + ("qk" if model.qk_norm else ""):
+                spanned, span = (count, Span.SPLIT) if part in scheme.joint_norms else (1, Span.HEAD)
+                size = spanned * model.head_size
+                self.head_norms[part] = Norm(f"{name}.{part}_norm", blueprint, size, span, "rmsnorm")
+        self.inner_norm = inner_norm(name, blueprint, model.width)
         self.out = RowLinear(model.width, f"{name}.o_proj.weight", model.width, group)
 
     def forward(self, x: Tensor, positions: Positions) -> Tensor:
@@ -39,9 +43,11 @@ class Attention(nn.Module):
         attended = functional.scaled_dot_product_attention(
             q, k, v, positions.mask, is_causal=positions.mask is None, enable_gqa=q.shape[1] != k.shape[1]
         )
-        return self.out(attended.transpose(1, 2).flatten(2).flatten(0, 1))
+        inner = attended.transpose(1, 2).flatten(2).flatten(0, 1)
+        return self.out(self.inner_norm.for_sublayer(inner) if self.inner_norm else inner)
 
     def _normalise(self, part: str, heads: Tensor) -> Tensor:
         if part not in self.head_norms:
             return heads
-        return self.head_norms[part](NormCall(heads, for_sublayer=True))[0]
+        norm: Any = self.head_norms[part]
+        return norm.for_sublayer(heads.flatten(1) if norm.is_split else heads).view_as(heads)

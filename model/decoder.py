@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from normstack.model.block import Block, Merge
 from normstack.model.blueprint import Blueprint
 from normstack.model.kernels.plain import at_least_fp32
+from normstack.model.learned import Learned
 from normstack.model.positions import Positions
 from normstack.model.recompute import call_block
 from normstack.model.schemes.base import Streams
@@ -26,6 +27,8 @@ class Decoder(nn.Module):
         self.vocabularies = nn.ModuleList()
         if self.is_first:
             self._add_vocabulary(EMBEDDING)
+            if model.norm == "dyt":
+                self.embedding_scale = Learned("model.embed_scale_offset", (1,), blueprint)
         self.blocks = nn.ModuleList(Block(index, blueprint) for index in blocks)
         if self.is_last:
             self.merge = Merge(blueprint)
@@ -39,6 +42,11 @@ class Decoder(nn.Module):
         vocabulary.is_copy = vocabulary.is_tied and self.is_last
         self.vocabularies.append(vocabulary)
 
+    def _embed(self, tokens: Tensor) -> Tensor:
+        vectors, model = at_least_fp32(self.vocabularies[0](tokens)), self.blueprint.model
+        # DyT cannot lift a small embedding to unit size as a norm does.
+        return vectors * (model.width**0.5 + self.embedding_scale()) if model.norm == "dyt" else vectors
+
     def forward(self, *streams: Tensor, tokens: Tensor, targets: Tensor | None = None) -> Tensor | Streams:
         """`tokens` and `targets` are [batch, seq]; streams are [batch * seq, width].
 
@@ -48,7 +56,7 @@ class Decoder(nn.Module):
         blueprint = self.blueprint
         positions = Positions.of(tokens, blueprint, next(self.parameters()).dtype)
         if self.is_first:
-            streams = blueprint.scheme.start(at_least_fp32(self.vocabularies[0](tokens.flatten())))
+            streams = blueprint.scheme.start(self._embed(tokens.flatten()))
         for block in self.blocks:
             streams = call_block(block, blueprint.recompute, positions, *streams)
         if not self.is_last:

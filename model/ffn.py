@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from normstack.model.blueprint import Blueprint
+from normstack.model.norms import inner_norm
 from normstack.parallel.layers import ColumnLinear, RowLinear
 
 
@@ -16,11 +17,14 @@ class FeedForward(nn.Module):
         self.up = ColumnLinear(
             model.width, {f"{name}.{p}_proj.weight": model.inner_width for p in parts}, group
         )
+        self.inner_norm = inner_norm(name, blueprint, model.inner_width)
         self.down = RowLinear(model.inner_width, f"{name}.down_proj.weight", model.width, group)
 
     def forward(self, x: Tensor) -> Tensor:
         inner = self.up(x)
-        if not self.gated:
-            return self.down(functional.gelu(inner))
-        gate, up = inner.chunk(2, dim=-1)
-        return self.down(functional.silu(gate) * up)
+        if self.gated:
+            gate, up = inner.chunk(2, dim=-1)
+            inner = functional.silu(gate) * up
+        else:
+            inner = functional.gelu(inner)
+        return self.down(self.inner_norm.for_sublayer(inner) if self.inner_norm else inner)

@@ -13,7 +13,7 @@ from normstack.parallel.layers import Piece, Weighted, weighted_modules
 
 
 def initial_value(module: Weighted, blueprint: Blueprint, seed: int) -> Tensor:
-    """This rank's fp32 value of one parameter. Gain offsets and padding rows start at zero."""
+    """This rank's fp32 value of one parameter. Vectors and padding rows start at zero."""
     value = torch.zeros(module.shape)
     for piece in module.pieces:
         if len(piece.whole_shape) == 2:

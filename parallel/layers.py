@@ -31,6 +31,10 @@ class TensorGroup:
         """A replicated weight of which each rank sees only part of the gradient."""
         return weight
 
+    def sum(self, x: Tensor) -> Tensor:
+        """The sum over the ranks, which each then applies to its own share of a split layer."""
+        return x
+
     def whole_stream(self, x: Tensor) -> Tensor:
         """All tokens of a stream, to look at. No gradient flows back."""
         return x

@@ -38,6 +38,9 @@ class _SplitMatrices(TensorGroup):
         partial = x.clone(memory_format=torch.contiguous_format)
         return tensor_parallel.reduce_from_tensor_model_parallel_region(partial, self.group)
 
+    def sum(self, x: Tensor) -> Tensor:
+        return _Exchange.apply(x, self.group, _sum, _sum)
+
     def summed_cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
         # Megatron overwrites the logits, so it gets a copy.
         losses = tensor_parallel.vocab_parallel_cross_entropy(
@@ -59,6 +62,12 @@ class _SplitTokens(_SplitMatrices):
 
     def whole_stream(self, x: Tensor) -> Tensor:
         return _gather(x, self.group)
+
+
+def _sum(x: Tensor, group: ProcessGroup) -> Tensor:
+    total = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
 
 
 def _gather(x: Tensor, group: ProcessGroup) -> Tensor:

@@ -25,8 +25,11 @@ class Operations(ABC):
     """The sublayers and norms of one block.
 
     Tensors are [tokens, width]. Streams are fp32; a sublayer's result has the training precision. Each
-    `name` is a norm with its own gain, created because the scheme uses it.
+    `name` is a norm, a gain or a weight of this block's own, created because the scheme uses it.
     """
+
+    eps: float
+    """The model's one epsilon."""
 
     @abstractmethod
     def attention(self, x: Tensor) -> Tensor: ...
@@ -37,6 +40,10 @@ class Operations(ABC):
     @abstractmethod
     def gain(self, name: str, x: Tensor) -> Tensor:
         """x times a learned vector that starts at 1."""
+
+    @abstractmethod
+    def weight(self, name: str, *shape: int) -> Tensor:
+        """Learned, in fp32. A vector starts at 0; a matrix starts as `init_std` says, and decays."""
 
     @abstractmethod
     def normalise(self, name: str, call: NormCall) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -66,7 +73,8 @@ class Operations(ABC):
 class Matrix:
     """A weight matrix, whole and unfused.
 
-    `role` is one of embed_tokens, q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, lm_head.
+    `role` is one of embed_tokens, q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, lm_head;
+    or the name of one of the scheme's own weights.
     """
 
     role: str
@@ -92,6 +100,10 @@ class Scheme(ABC):
     streams: ClassVar[int] = 1
     head_norms: ClassVar[str] = ""
     """Which of q, k and v get an RMSNorm per head."""
+    joint_norms: ClassVar[str] = ""
+    """Which of q, k and v get one RMSNorm across all heads instead."""
+    inner_norms: ClassVar[bool] = False
+    """Whether each sublayer has a norm just before its output projection."""
     truncate_at: ClassVar[float | None] = None
     """Initial weights beyond this many standard deviations are drawn again."""
 

@@ -24,7 +24,7 @@ from tests.model.helpers import (
 )
 
 END = 1
-NORMS = ["rmsnorm", "layernorm"]
+NORMS = ["rmsnorm", "layernorm", "dyt"]
 
 
 @pytest.mark.parametrize("norm", NORMS)

@@ -1,8 +1,10 @@
+import math
+
 import pytest
 import torch
 
 from normstack.model.decoder import Decoder
-from tests.model.equations import EQUATIONS, reference_logits
+from tests.model.equations import EQUATIONS, Scope, reference_logits
 from tests.model.helpers import (
     DEVICE,
     SCHEMES,
@@ -19,6 +21,7 @@ VARIANTS = {
     "layernorm-gqa-gelu": {"norm": "layernorm", "kv_heads": 2, "activation": "gelu", "norm_eps": 1e-3},
     "tied-qk_norm-one_key": {"tie_embeddings": True, "qk_norm": True, "kv_heads": 1, "rope_theta": 50},
     "layernorm-qk_norm-one_block": {"norm": "layernorm", "qk_norm": True, "layers": 1},
+    "dyt-qk_norm": {"norm": "dyt", "qk_norm": True, "kv_heads": 2},
 }
 
 
@@ -51,6 +54,7 @@ def test_outputs_and_gradients_follow_the_equations(scheme, variant):
     [
         ("deepnorm", {"alpha": 3}),
         ("keel", {"alpha": 1.5, "final_norm": False}),
+        ("learned", {"start": 0.5}),
         ("mix_ln", {"post_blocks": 3}),
     ],
 )
@@ -68,3 +72,27 @@ def test_stages_use_the_global_depth_and_index(scheme):
             value.copy_(weights[name])
         result = stage(*result, tokens=tokens)
     assert_near(result.softmax(-1), whole(tokens=tokens).softmax(-1), 1e-12)
+
+
+@pytest.mark.parametrize(("scheme", "placement"), [("pre", 0), ("post", 1)])
+def test_the_learned_gate_ends_in_pre_norm_and_post_norm(scheme, placement):
+    decoder, tokens = moved_model("learned", {"constants": {"start": 0.5}}), random_tokens()
+    stored = (2 * placement - 1) * math.pi / 20
+    weights = by_name(decoder)
+    for index in range(len(decoder.blocks)):
+        gates = weights[f"model.layers.{index}.scheme.gates.weight"].fill_(stored)
+        assert decoder.blueprint.scheme.placement(gates).tolist() == pytest.approx([placement] * 2, abs=1e-15)
+    m = Scope(weights, decoder.blueprint.model)
+    expected = EQUATIONS[scheme](m, m["embed_tokens.weight"][tokens])
+    expected = m.norm("final", expected) if scheme == "post" else expected
+    assert_near(logits_of(decoder, tokens), expected @ weights["lm_head.weight"].T, 1e-12)
+
+
+def test_hyper_stays_finite_under_extreme_routes():
+    decoder = moved_model("hyper", dtype=torch.float32)
+    for name, value in by_name(decoder).items():
+        if "route_offsets" in name:
+            value.mul_(3000)
+    loss, gradients = loss_and_gradients(decoder)
+    assert loss.isfinite()
+    assert all(gradient.isfinite().all() for gradient in gradients.values())

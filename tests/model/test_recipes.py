@@ -16,10 +16,11 @@ WORKED = {
     ("deepnorm", "beta"): (0.26864, 0.15811, 0.10574),
     ("keel", "alpha"): (48, 400, 2000),
     ("mix_ln", "post_blocks"): (6, 50, 250),
+    ("sub_ln", "gamma"): (1.96754, 2.44775, 2.75697),
     ("span", "output_scale"): (0.20412, 0.07071, 0.03162),
     **{
         (scheme, "output_scale"): (0.14434, 0.05, 0.02236)
-        for scheme in ("pre", "hybrid", "hybrid_star", "siamese")
+        for scheme in ("pre", "hybrid", "hybrid_star", "siamese", "hyper", "learned")
     },
 }
 
@@ -54,6 +55,12 @@ DEVIATIONS = {
     "residual": xavier(),
     "siamese": normal(HYBRID_STD * STD_OF_CUT_NORMAL, MEGATRON),
     "span": normal(output=1 / math.sqrt(N)),
+    "sandwich": normal(),
+    "olmo2": normal(),
+    "ln_scaling": normal(),
+    "sub_ln": xavier(math.sqrt(math.log(2 * N))) | {"embed_tokens": 1},
+    "hyper": normal(output=MEGATRON) | {"attention_router": 0.02, "ffn_router": 0.02},
+    "learned": xavier() | {part: xavier(MEGATRON)[part] for part in ("o_proj", "down_proj")},
 }
 
 
