@@ -1,21 +1,16 @@
 """Trains a small model in a config's layout and in one plain process, and compares the two."""
 
-import copy
 import math
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from normstack.analysis.reference import Reference
 from normstack.configs.errors import ExitStatus
 from normstack.configs.layout import plan_layout
 from normstack.configs.schema import Config
-from normstack.model.blueprint import Blueprint
-from normstack.model.initial_weights import initialised_decoder
-from normstack.model.kernels import plain
-from normstack.parallel.layers import TensorGroup, weighted_modules
 from normstack.parallel.state import replica_gap
 from normstack.parallel.world import World
 from normstack.parallel.zero import MOMENTS, WEIGHT
@@ -25,8 +20,8 @@ VOCAB_SIZE = 203  # a prime, so that every tensor-parallel size needs padding ro
 EOS_ID = 1
 STEPS = 3
 LIMITS = {
-    torch.float32: {"loss": 1e-5, "gradient norm": 1e-5, "gradient": 1e-5, "weights": 1e-5},
-    torch.bfloat16: {"loss": 2e-3, "gradient norm": 2e-2, "gradient": 5e-2, "weights": 5e-2},
+    torch.float32: {"loss": 1e-5, "gradient norm": 1e-5, "gradient": 1e-5, "update": 1e-3, "weights": 1e-5},
+    torch.bfloat16: {"loss": 2e-3, "gradient norm": 1e-2, "gradient": 5e-2, "update": 0.15},
 }
 
 
@@ -84,7 +79,8 @@ def compare(config: Config, world: World) -> dict[str, Difference]:
     trainer = Trainer(config, VOCAB_SIZE, EOS_ID, world)
     trainer.initialise()
     reference = Reference(trainer)
-    found = {"initial weights": [_worst_tensor(trainer, WEIGHT, reference.tensors(WEIGHT))]}
+    initial = {name: value.clone() for name, value in reference.tensors(WEIGHT).items()}
+    found = {"initial weights": [_worst_tensor(trainer, WEIGHT, initial)]}
     for step in range(1, STEPS + 1):
         batch = random_batch(config, step)
         loss, norm = trainer.accumulate(batch[trainer.rows]), trainer.update(config.optim.lr)
@@ -94,7 +90,9 @@ def compare(config: Config, world: World) -> dict[str, Difference]:
         if step == 1:
             # Adam's first moment is now the gradient times a constant, exactly as the optimizer got it.
             found["gradient"] = [_worst_tensor(trainer, MOMENTS[0], reference.tensors(MOMENTS[0]))]
-    found["weights"] = [_worst_tensor(trainer, WEIGHT, reference.tensors(WEIGHT))]
+    found["update"] = [_worst_tensor(trainer, WEIGHT, reference.tensors(WEIGHT), initial)]
+    if trainer.dtype == torch.float32:
+        found["weights"] = [_worst_tensor(trainer, WEIGHT, reference.tensors(WEIGHT))]
     found["replicas"] = [replica_gap(trainer.engine)]
     trainer.engine.close()
     ranks, limits = world.collect(found), LIMITS[trainer.dtype]
@@ -104,54 +102,10 @@ def compare(config: Config, world: World) -> dict[str, Difference]:
     }
 
 
-@dataclass
-class _Whole:
-    value: Tensor
-    scale: float
-    """What a difference is measured against."""
-
-
-class Reference:
-    """The whole model with plain kernels, autograd and torch's AdamW: no ranks and no DeepSpeed."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        config, self.device = trainer.config, trainer.world.device
-        blueprint: Blueprint = replace(
-            trainer.blueprint, group=TensorGroup(), add_norm=plain.add_norm, recompute="none"
-        )
-        self.masters = initialised_decoder(blueprint, config.run.seed).to(self.device)
-        self.working = copy.deepcopy(self.masters).to(trainer.dtype)
-        optim, weights = config.optim, list(self.masters.parameters())
-        groups: list[dict[str, Any]] = [
-            {"params": [weight for weight in weights if weight.dim() == 2]},
-            {"params": [weight for weight in weights if weight.dim() < 2], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, optim.weight_decay)
-        self.clip = optim.clip or math.inf
-
-    def step(self, batch: np.ndarray) -> tuple[float, float]:
-        sequences = torch.from_numpy(batch).to(self.device)
-        self.working.load_state_dict(self.masters.state_dict())
-        loss = self.working(tokens=sequences[:, :-1], targets=sequences[:, 1:]) / sequences[:, 1:].numel()
-        gradients = torch.autograd.grad(loss, list(self.working.parameters()))
-        for master, gradient in zip(self.masters.parameters(), gradients, strict=True):
-            master.grad = gradient.float()
-        norm = nn.utils.clip_grad_norm_(self.masters.parameters(), self.clip)
-        self.optimizer.step()
-        return loss.item(), norm.item()
-
-    def tensors(self, kind: str) -> dict[str, _Whole]:
-        wholes = {}
-        for module in weighted_modules(self.masters):
-            value = module.weight.detach() if kind == WEIGHT else self.optimizer.state[module.weight][kind]
-            is_gain = kind == WEIGHT and value.dim() == 1
-            for piece in module.pieces:
-                whole = piece.of_local(value)
-                wholes[piece.name] = _Whole(whole, (whole + is_gain).norm().item())
-        return wholes
-
-
-def _worst_tensor(trainer: Trainer, kind: str, expected: dict[str, _Whole]) -> tuple[float, str]:
+def _worst_tensor(
+    trainer: Trainer, kind: str, expected: dict[str, Tensor], initial: dict[str, Tensor] | None = None
+) -> tuple[float, str]:
+    """Relative to each whole tensor's norm or, given `initial`, to how far it has moved."""
     worst = (0.0, "")
     for module in trainer.engine.modules:
         value = trainer.engine.read(module, kind)
@@ -160,8 +114,10 @@ def _worst_tensor(trainer: Trainer, kind: str, expected: dict[str, _Whole]) -> t
                 worst = (math.inf, piece.name)
                 continue
             whole = expected[piece.name]
-            miss = (piece.of_local(value) - piece.of_whole(whole.value)).norm().item()
-            worst = max(worst, (_ratio(miss, whole.scale), piece.name) if miss else worst)
+            miss = (piece.of_local(value) - piece.of_whole(whole)).norm().item()
+            is_gain = kind == WEIGHT and whole.dim() < 2  # stored as an offset from 1
+            size = (whole - initial[piece.name] if initial else whole + is_gain).norm().item()
+            worst = max(worst, (_ratio(miss, size), piece.name) if miss else worst)
     return worst
 
 

@@ -85,6 +85,11 @@ def check_parallel(config: Config) -> None:
             "parallel.zero",
             f"stage {parallel.zero} cannot run in a pipeline. Use parallel.zero=1, or parallel.pipeline=1.",
         )
+    if config.optim.name == "muon" and (parallel.zero == 3 or parallel.offload):
+        raise SettingError(
+            "optim.name",
+            "muon needs parallel.zero=1 or 2, with parallel.offload=false. Or use optim.name=adamw.",
+        )
     if parallel.offload and parallel.zero == 1:
         raise SettingError(
             "parallel.offload",

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from normstack.configs.errors import SettingError
+from normstack.configs.slurm import SlurmConfig
 from normstack.configs.values import (
     AbsolutePath,
     AnyCase,
@@ -17,6 +18,8 @@ from normstack.configs.values import (
     Whole,
     fold_name,
 )
+
+MAX_PARAMETERS = 10**13
 
 
 class RunConfig(Section):
@@ -33,7 +36,7 @@ class ModelConfig(Section):
     """Where the norms sit; see [Schemes](schemes.md)."""
     constants: dict[str, Annotated[float | bool, Field(union_mode="left_to_right")]] = {}
     """Replaces constants of the scheme, as in `{alpha: 2}`."""
-    norm: Annotated[Literal["rmsnorm", "layernorm"], AnyCase] = "rmsnorm"
+    norm: Annotated[Literal["rmsnorm", "layernorm", "dyt"], AnyCase] = "rmsnorm"
     """The type of the norms across the width. Per-head norms are always RMSNorm."""
     norm_eps: float = Field(default=1e-5, ge=1e-20, le=1)
     """The epsilon of every norm."""
@@ -78,7 +81,19 @@ class ModelConfig(Section):
             )
         if self.heads % self.key_heads:
             raise SettingError("model.kv_heads", f"must divide model.heads={self.heads}.")
+        if (weights := self.layers * self.block_weights) > MAX_PARAMETERS:
+            raise SettingError(
+                "model.layers",
+                f"{self.layers:,} blocks of this width have {weights:.1e} parameters, above the limit of "
+                f"{MAX_PARAMETERS:.0e}. Lower model.layers or model.width.",
+            )
         return self
+
+    @property
+    def block_weights(self) -> int:
+        """Elements in one block's matrices."""
+        attention = 2 * self.width * (self.width + self.key_heads * self.head_size)
+        return attention + (3 if self.activation == "swiglu" else 2) * self.width * self.inner_width
 
     @property
     def head_size(self) -> int:
@@ -153,8 +168,10 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Annotated[Literal["adamw"], AnyCase] = "adamw"
-    """The optimizer."""
+    name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
+    """`muon` updates the blocks' matrices by Muon and all else by AdamW, at the same rate."""
+    muon_momentum: Fraction = Field(default=0.95, lt=1)
+    """Decay rate of Muon's momentum."""
     lr: Positive = 3e-4
     """Peak learning rate."""
     warmup_steps: Whole = 100
@@ -219,3 +236,4 @@ class Config(Section):
     stability: StabilityConfig = StabilityConfig()
     parallel: ParallelConfig = ParallelConfig()
     launch: LaunchConfig = LaunchConfig()
+    slurm: SlurmConfig = SlurmConfig()

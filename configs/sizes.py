@@ -6,14 +6,9 @@ from normstack.configs.schema import ModelConfig
 FLOPS_PER_WEIGHT = 6
 
 
-def block_matrix_weights(model: ModelConfig) -> int:
-    attention = 2 * model.width * (model.width + model.key_heads * model.head_size)
-    return attention + (3 if model.activation == "swiglu" else 2) * model.width * model.inner_width
-
-
 def block_flops(model: ModelConfig, seq_len: int) -> int:
     """Per token, forward and backward. Attention counts only the half that the causal mask keeps."""
-    return FLOPS_PER_WEIGHT * (block_matrix_weights(model) + seq_len * model.width)
+    return FLOPS_PER_WEIGHT * (model.block_weights + seq_len * model.width)
 
 
 def head_flops(model: ModelConfig, vocab_size: int) -> int:

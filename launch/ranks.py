@@ -28,12 +28,19 @@ Work = Callable[[Config, "World"], ExitStatus]
 
 # Ranks that import their libraries from a cold network disk arrive minutes apart.
 SHORTEST_START_SECONDS = 300
+# Per parameter, at the least: a bf16 copy and an fp32 gradient; a master and two moments.
+WEIGHT_BYTES, OPTIMIZER_BYTES = 6, 12
+
+
+def stated_ranks(config: Config) -> int | None:
+    """The launcher's or the config's number of ranks. Otherwise it takes torch to count the GPUs."""
+    return placement.size if (placement := external_placement()) else config.launch.procs
 
 
 def count_ranks(config: Config) -> int:
     """How many ranks will run. Refuses a layout or a device that cannot serve, before any of them starts."""
     placement = external_placement()
-    ranks = placement.size if placement else config.launch.procs or _gpus() or 1
+    ranks = stated_ranks(config) or _gpus() or 1
     plan_layout(config, ranks)
     # srun may show each task its own GPU only, so there the count says nothing.
     needed = (
@@ -48,6 +55,23 @@ def count_ranks(config: Config) -> int:
     if config.train.kernels == "fused" and not _gpus() and not os.environ.get("TRITON_INTERPRET"):
         raise SettingError("train.kernels", "fused needs a GPU. Use train.kernels=auto.")
     return ranks
+
+
+def check_memory(config: Config, ranks: int) -> None:
+    """Refuse a model whose blocks' training state alone exceeds a rank's memory."""
+    import torch
+
+    on_device = WEIGHT_BYTES + (0 if config.parallel.offload and _gpus() else OPTIMIZER_BYTES)
+    needed = config.model.layers * config.model.block_weights * on_device / ranks
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    room = torch.cuda.get_device_properties(0).total_memory if _gpus() else host
+    if needed > room:
+        raise SettingError(
+            "model.layers",
+            f"on {ranks} rank(s) this model needs over {needed / 2**30:,.0f} GiB on each, and the "
+            f"{'GPU' if _gpus() else 'machine'} has {room / 2**30:,.0f} GiB. "
+            "Use more ranks or a smaller model; `normstack plan` shows what fits.",
+        )
 
 
 def run_ranks(config: Config, ranks: int, work: Work) -> NoReturn:

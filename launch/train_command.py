@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from normstack.configs.errors import ExitStatus
 from normstack.launch.arguments import ConfigArgument, Overrides, checked_config
-from normstack.launch.placement import external_placement
 
 if TYPE_CHECKING:
     from normstack.configs.schema import Config
@@ -13,15 +12,18 @@ if TYPE_CHECKING:
 
 def train(source: ConfigArgument, overrides: Overrides = None) -> None:
     """Train a model. The same command resumes the run."""
+    from normstack.configs.layout import plan_layout
     from normstack.data_pipeline.corpus import open_corpus
-    from normstack.launch.ranks import count_ranks, run_ranks
+    from normstack.launch.ranks import check_memory, count_ranks, run_ranks, stated_ranks
     from normstack.training.continuation import check_continuation
 
     with checked_config(source, overrides) as config:
         check_continuation(config, None)
-        ranks = count_ranks(config) if config.launch.procs or external_placement() else None
+        if ranks := stated_ranks(config):
+            plan_layout(config, ranks)
         check_continuation(config, open_corpus(config.data))
-        ranks = ranks or count_ranks(config)
+        ranks = count_ranks(config)
+        check_memory(config, ranks)
     run_ranks(config, ranks, _train)
 
 

@@ -63,6 +63,12 @@ class TensorReader:
             self._read(piece, kind, piece.of_local(value))
         return value
 
+    def whole(self, name: str, kind: str) -> Tensor:
+        shape = tuple(self.index[name]["shape"])
+        value = torch.empty(shape)
+        self._read(Piece(name, shape, (0,) * len(shape), shape), kind, value)
+        return value
+
     def _read(self, piece: Piece, kind: str, target: Tensor) -> None:
         entry = self.index.get(piece.name)
         if entry is None or tuple(entry["shape"]) != piece.whole_shape:

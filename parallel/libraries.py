@@ -1,5 +1,7 @@
 """DeepSpeed and megatron-core, imported without their complaints about parts that are never used here."""
 
+import atexit
+import gc
 import logging
 import os
 import warnings
@@ -17,5 +19,8 @@ logging.disable(logging.NOTSET)
 deepspeed.utils.logger.setLevel(logging.ERROR)
 # Otherwise a CPU run first spends 20 s compiling an all-reduce that training never calls.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# Every full collection would walk these libraries' million objects, and DeepSpeed asks for many.
+gc.freeze()
+atexit.register(gc.unfreeze)  # or Triton reports leaks at exit
 
 __all__ = ["deepspeed", "parallel_state", "tensor_parallel"]

@@ -14,31 +14,28 @@ LAST_RESORT_SECONDS = 15.0
 
 
 class Watchdog:
-    """Every rank calls `mark` at the same places, so the one with the fewest marks is the one behind."""
+    """All ranks meet several times a step. The one that has come to the fewest meetings is the one behind."""
 
     def __init__(self, world: World, timeout: float) -> None:
         self._world, self._timeout = world, timeout
-        self._marks, self._marked_at = 0, time.monotonic()
         self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
-
-    def mark(self) -> None:
-        self._marks, self._marked_at = self._marks + 1, time.monotonic()
 
     def close(self) -> None:
         self._closed.set()
 
     def _watch(self) -> None:
-        pause = min(1.0, self._timeout / 4)
-        while time.monotonic() - self._marked_at < self._timeout:
+        pause, waited, meetings = min(1.0, self._timeout / 4), 0.0, self._world.meetings
+        while waited < self._timeout:
             # This timer needs no interpreter lock, so it fires even if this thread never runs again.
             faulthandler.dump_traceback_later(self._timeout + LAST_RESORT_SECONDS, exit=True)
-            before = time.monotonic()
             if self._closed.wait(pause):
                 faulthandler.cancel_dump_traceback_later()
                 return
-            # A job that was suspended as a whole has not been waiting.
-            self._marked_at += max(0.0, time.monotonic() - before - 2 * pause)
+            waited, meetings = (
+                (waited + pause if meetings == self._world.meetings else 0.0),
+                self._world.meetings,
+            )
         faulthandler.dump_traceback_later(LAST_RESORT_SECONDS, exit=True)
         rank = self._world.rank
         print(
@@ -52,12 +49,12 @@ class Watchdog:
 
     def _roll_call(self) -> str:
         store, keys = self._world.store, [f"watchdog/{rank}" for rank in range(self._world.size)]
-        store.set(keys[self._world.rank], str(self._marks))
+        store.set(keys[self._world.rank], str(self._world.meetings))
         time.sleep(ROLL_CALL_SECONDS)
-        marks = {rank: int(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
-        if silent := [rank for rank in range(len(keys)) if rank not in marks]:
+        meetings = {rank: int(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
+        if silent := [rank for rank in range(len(keys)) if rank not in meetings]:
             return f"no answer from {_named(silent)}: dead or frozen."
-        if len(behind := [rank for rank in marks if marks[rank] == min(marks.values())]) < len(keys):
+        if len(behind := [rank for rank in meetings if meetings[rank] == min(meetings.values())]) < len(keys):
             return f"the job was waiting for {_named(behind)}."
         return "all ranks are held up in the same part of the step."
 

@@ -17,13 +17,15 @@ Result = TypeVar("Result")
 COLLECTIVE_GRACE = timedelta(minutes=1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class World:
     rank: int
     size: int
     device: torch.device
     store: dist.Store
     timeout: timedelta
+    meetings: int = 0
+    """How often this rank has come to a point where all ranks meet."""
 
     @property
     def is_leader(self) -> bool:
@@ -36,6 +38,7 @@ class World:
         return self._reduce(values, dist.ReduceOp.MAX)
 
     def _reduce(self, values: Sequence[float], operation: Any) -> list[float]:
+        self.meetings += 1
         if self.size == 1:
             return list(values)
         total = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -44,6 +47,7 @@ class World:
 
     def collect(self, value: Result) -> list[Result]:
         """Every rank's value, on every rank."""
+        self.meetings += 1
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)

@@ -80,7 +80,7 @@ class ZeroEngine:
 
     @property
     def is_finite(self) -> bool:
-        extremes = [torch.stack(flat.detach().aminmax()) for flat in self._flat_masters if flat.numel()]
+        extremes = [torch.stack(flat.detach().aminmax()) for flat in self.flat_masters if flat.numel()]
         return bool(torch.cat(extremes).isfinite().all())
 
     def _sum_tied_gradient(self, weight: Any) -> None:
@@ -113,17 +113,17 @@ class ZeroEngine:
         weight: Any = module.weight
         if self.stage == 3:
             index, first, count = self._engine.optimizer.grad_position[weight.ds_id]
-            return self._flat_masters[index], self.groups.data.rank() * count, slice(first, first + count)
+            return self.flat_masters[index], self.groups.data.rank() * count, slice(first, first + count)
         if (mapping := weight._hp_mapping) is None:
             return None, 0, slice(0)
         address = mapping.hp_fragment_address
         place = slice(address.start, address.start + address.numel)
-        return self._flat_masters[mapping.param_group_index], mapping.lp_fragment_address.start, place
+        return self.flat_masters[mapping.param_group_index], mapping.lp_fragment_address.start, place
 
     @property
     def updates(self) -> int:
         """Updates applied so far, which Adam's bias correction depends on."""
-        return int(self.optimizer.state[self._flat_masters[0]]["step"])
+        return int(self.optimizer.state[self.flat_masters[0]]["step"])
 
     @updates.setter
     def updates(self, count: int) -> None:
@@ -131,14 +131,14 @@ class ZeroEngine:
             state["step"].fill_(count)
 
     @property
-    def _flat_masters(self) -> list[Tensor]:
+    def flat_masters(self) -> list[Tensor]:
         if self.stage == 3:
             return self._engine.optimizer.fp32_partitioned_groups_flat
         return [group["params"][0] for group in self.optimizer.param_groups]
 
     def _create_moments(self) -> None:
         """torch and DeepSpeed would wait for the first step, but a checkpoint is loaded before it."""
-        for flat in self._flat_masters:
+        for flat in self.flat_masters:
             step = torch.zeros((), device=flat.device)
             self.optimizer.state[flat] = {"step": step} | {kind: torch.zeros_like(flat) for kind in MOMENTS}
         if self.stage < 3:

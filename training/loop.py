@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import torch
 
 from normstack.configs.errors import ExitStatus, RunError
 from normstack.configs.schema import Config
@@ -39,10 +40,13 @@ EARLY_DIAGNOSTIC_STEPS = (1, 10, 50)
 
 def train(config: Config, world: World) -> ExitStatus:
     folder, display = RunFolder(config.run.dir), Display(world.is_leader, config.train.steps)
-    with closing(Watchdog(world, config.launch.timeout)) as watchdog, closing(display):
+    with closing(Watchdog(world, config.launch.timeout)), closing(display):
         world.on_leader(folder.claim)
         try:
-            return Run(config, world, folder, display, watchdog).train()
+            return Run(config, world, folder, display).train()
+        except torch.OutOfMemoryError as error:
+            remedy = "Lower train.micro_batch or set train.recompute; `normstack plan` shows what fits."
+            raise RunError(f"rank {world.rank} ran out of memory. {remedy}\n{error}") from error
         except OSError as error:
             raise RunError(f"{error}. The same command resumes from the newest checkpoint.") from error
         finally:
@@ -50,16 +54,8 @@ def train(config: Config, world: World) -> ExitStatus:
 
 
 class Run:
-    def __init__(
-        self, config: Config, world: World, folder: RunFolder, display: Display, watchdog: Watchdog
-    ) -> None:
-        self.config, self.world, self.folder, self.display, self.watchdog = (
-            config,
-            world,
-            folder,
-            display,
-            watchdog,
-        )
+    def __init__(self, config: Config, world: World, folder: RunFolder, display: Display) -> None:
+        self.config, self.world, self.folder, self.display = config, world, folder, display
         if config.train.deterministic:
             hardware.make_deterministic()
         self.corpus = corpus = open_corpus(config.data)
@@ -108,7 +104,6 @@ class Run:
         clock, tokens_then, status = time.monotonic(), state.tokens, ExitStatus.FINISHED
         with closing(prefetch(self._batches())) as batches:
             for sample, batch in batches:
-                self.watchdog.mark()
                 memory = hardware.peak_memory_gib(self.world.device)
                 must_stop, is_writing, memory = self.world.max(
                     [stop_requested(), self.checkpoints.is_writing, memory]
@@ -149,7 +144,6 @@ class Run:
         state.tokens += train.global_batch * self.config.data.seq_len
         lr = learning_rate(self.config.optim, state.step, train.steps)
         loss = self.trainer.accumulate(batch)
-        self.watchdog.mark()
 
         interval = train.diagnose_every
         diagnoses = interval and (self._is_due(interval) or state.step in EARLY_DIAGNOSTIC_STEPS)
@@ -184,7 +178,6 @@ class Run:
             rows.start, rows.start + train.eval_batches * train.global_batch, train.global_batch
         ):
             losses.append(self.trainer.evaluate(self.held_out.read(first, len(rows))))
-            self.watchdog.mark()
         return sum(losses) / len(losses)
 
     def _log(self, line: dict[str, Any]) -> None:
@@ -201,7 +194,6 @@ class Run:
         state = self.state
         if state.step == self.saved_step:
             return True
-        self.watchdog.mark()
         if self.world.max([not self.trainer.engine.is_finite])[0]:
             overflow = Trouble(step=state.step, sample=state.next_sample, place="weights that are not finite")
             state.health.trouble = state.health.trouble or overflow

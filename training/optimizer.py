@@ -1,12 +1,14 @@
-"""AdamW and its learning rate."""
+"""The optimizer and its learning rate."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from normstack.configs.schema import OptimConfig
+from normstack.training.muon import MuonSlice
 
 
 def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
@@ -23,15 +25,20 @@ def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
     return optim.lr * (optim.final_lr_ratio + (1 - optim.final_lr_ratio) * left)
 
 
-class AdamW(torch.optim.AdamW):
-    """torch's fused AdamW, which asks before each update whether to make it."""
+class Optimizer(torch.optim.AdamW):
+    """torch's fused AdamW on ZeRO's flat slices. It asks before each update whether to make it."""
 
-    def __init__(
-        self, groups: Any, optim: OptimConfig, may_update: Callable[[], bool] = lambda: True
-    ) -> None:
+    def __init__(self, groups: Any, optim: OptimConfig, may_update: Callable[[], bool]) -> None:
         super().__init__(groups, optim.lr, optim.betas, optim.eps, optim.weight_decay, fused=True)
         self.may_update = may_update
+        self.muon_slices: dict[Tensor, MuonSlice] = {}
+        """Where there are any, they make the updates."""
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        if self.may_update():
+        if not self.may_update():
+            return
+        if not self.muon_slices:
             super().step()
+            return
+        for group in self.param_groups:
+            self.muon_slices[group["params"][0]].step(group)

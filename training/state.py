@@ -38,13 +38,12 @@ class RunState(BaseModel):
 
     def batch_starts(self, global_batch: int) -> Iterator[int]:
         """The first sample of each batch to come."""
-        sample, left_out = self.next_sample, sorted(self.left_out)
+        return _starts(self.next_sample, global_batch, sorted(self.left_out))
 
-        def starts(sample: int) -> Iterator[int]:
-            while True:
-                for first, end in left_out:
-                    sample = end if first <= sample < end else sample
-                yield sample
-                sample += global_batch
 
-        return starts(sample)
+def _starts(sample: int, global_batch: int, left_out: list[tuple[int, int]]) -> Iterator[int]:
+    while True:
+        for first, end in left_out:
+            sample = end if first <= sample < end else sample
+        yield sample
+        sample += global_batch

@@ -1,6 +1,7 @@
 """One rank's share of the model and the optimizer, and what a step does to them."""
 
 import math
+from typing import cast
 
 import numpy as np
 import torch
@@ -20,7 +21,8 @@ from normstack.parallel.state import fill
 from normstack.parallel.tensor import tensor_group
 from normstack.parallel.world import World
 from normstack.parallel.zero import WEIGHT, ZeroEngine
-from normstack.training.optimizer import AdamW
+from normstack.training.muon import MuonSlice
+from normstack.training.optimizer import Optimizer
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
@@ -61,7 +63,7 @@ class Trainer:
         self._largest_norm = math.inf
         self.engine = ZeroEngine(
             self.stages[0] if len(self.stages) == 1 else nn.ModuleList(self.stages),
-            lambda groups: AdamW(
+            lambda groups: Optimizer(
                 groups, config.optim, lambda: self.engine.gradient_norm <= self._largest_norm
             ),
             config,
@@ -69,6 +71,12 @@ class Trainer:
             world.device,
             self.dtype,
         )
+        if config.optim.name == "muon":
+            slices = {
+                flat: MuonSlice(flat, self.engine, config.optim, self.dtype)
+                for flat in self.engine.flat_masters
+            }
+            cast(Optimizer, self.engine.optimizer).muon_slices = slices
         # DeepSpeed averages the gradients over the data-parallel ranks; we want their sum.
         self._loss_scale = self.layout.data / (config.train.global_batch * config.data.seq_len)
         self._pipeline = self._create_pipeline() if self.layout.pipeline > 1 else None
