@@ -4,6 +4,7 @@ import atexit
 import gc
 import logging
 import os
+import sys
 import warnings
 
 import torch
@@ -11,9 +12,12 @@ import torch
 os.environ["DS_ACCELERATOR"] = "cuda" if torch.cuda.is_available() else "cpu"
 
 logging.disable(logging.WARNING)
+# Given py-cpuinfo, DeepSpeed waits a second for the clock rate. Without it, it asks lscpu.
+sys.modules.setdefault("cpuinfo", None)  # type: ignore[arg-type]
 with warnings.catch_warnings(action="ignore"):
     import deepspeed
     from megatron.core import parallel_state, tensor_parallel
+del sys.modules["cpuinfo"]
 logging.disable(logging.NOTSET)
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
