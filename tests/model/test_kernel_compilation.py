@@ -57,4 +57,4 @@ def test_per_head_norms_with_absent_operands(run_compiler, size):
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 768), (3, 1, 50)])
 def test_sizes_of_one_which_triton_turns_into_constants(run_compiler, shape):
-    assert_compiles_well(run_compiler, shape, False, True)
+    assert [offsets for _, offsets in run_compiler(compile_call, shape, False, True)] == [{"i64"}] * 2
