@@ -17,7 +17,7 @@ def section_type(annotation: Any) -> type[BaseModel] | None:
     return None
 
 
-def explain(report: ValidationError) -> SettingError:
+def explain(report: ValidationError, schema: type[BaseModel] = Config) -> SettingError:
     # A misspelt key also leaves the right one missing, and is the more useful of the two to name.
     error = min(report.errors(), key=lambda error: error["type"] != "extra_forbidden")
     path = [str(part) for part in error["loc"]]
@@ -26,7 +26,7 @@ def explain(report: ValidationError) -> SettingError:
     given, context = error["input"], error.get("ctx", {})
     match error["type"]:
         case "extra_forbidden":
-            problem = f"no such setting. {_suggest_key(path)}"
+            problem = f"no such setting. {_suggest_key(path, schema)}"
         case "literal_error":
             problem = (
                 f"{given!r} is not offered. {suggest(str(given), re.findall(_QUOTED, context['expected']))}"
@@ -46,11 +46,11 @@ def explain(report: ValidationError) -> SettingError:
 _QUOTED = r"'([^']*)'"
 
 
-def _suggest_key(path: list[str]) -> str:
+def _suggest_key(path: list[str], schema: type[BaseModel]) -> str:
     wrong = path[-1]
     if wrong.partition(".")[0] in Config.model_fields and "." in wrong:
         return "In a file, nest the key under its section; dots are for the command line."
-    section: type[BaseModel] = Config
+    section = schema
     for key in path[:-1]:
         if key in section.model_fields:
             section = section_type(section.model_fields[key].annotation) or section

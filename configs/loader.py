@@ -1,7 +1,7 @@
 """From a preset or YAML file, what it extends and the overrides, to a checked `Config`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -23,20 +23,34 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
-@contextmanager
-def open_config(source: str, overrides: Sequence[str] = ()) -> Iterator[Config]:
+def open_config(source: str, overrides: Sequence[str] = ()) -> AbstractContextManager[Config]:
     """Load a config. A `SettingError` raised inside the block gains the place that set the key."""
-    path = _locate(source, Path(), "CONFIG")
+    return open_document(read_settings(_locate(source, Path(), "CONFIG"), overrides), source)
+
+
+def read_settings(path: Path, overrides: Sequence[str]) -> Document:
+    """A file, what it extends and the overrides, merged but not yet checked."""
     document = Document({"run": {"dir": f"runs/{path.stem}"}})
     document.update(_read_with_bases(path, ()))
     for override in overrides:
         _apply(override, document)
-    try:
+    return document
+
+
+@contextmanager
+def open_document(document: Document, source: str) -> Iterator[Config]:
+    with naming_origins(document, source):
         try:
             config = Config.model_validate({k: v for k, v in document.tree.items() if v is not None})
         except ValidationError as error:
             raise explain(error) from error
         yield config
+
+
+@contextmanager
+def naming_origins(document: Document, source: str) -> Iterator[None]:
+    try:
+        yield
     except SettingError as error:
         raise InputError(f"{document.origin(error.key) or source}: {error}") from error
 

@@ -1,0 +1,10 @@
+# Every scheme at 24 blocks x 32, on a CPU. The other shipped sweeps extend this one.
+extends: demo
+model: {layers: 24, width: 32, heads: 1, ffn_width: 96}
+train: {steps: 200, checkpoint_every: 1000, eval_every: 100, eval_batches: 16, diagnose_every: 50}
+optim: {warmup_steps: 40}
+sweep:
+  vary:
+    - optim.lr: [0.01, 0.003]
+      model.scheme: [pre, keel, deepnorm, post, siamese, sandwich, hybrid, hybrid_star, span, mix_ln, residual,
+                     olmo2, ln_scaling, sub_ln, learned, hyper]
