@@ -56,12 +56,21 @@ class Decoder(nn.Module):
         blueprint = self.blueprint
         positions = Positions.of(tokens, blueprint, next(self.parameters()).dtype)
         if self.is_first:
-            streams = blueprint.scheme.start(self._embed(tokens.flatten()))
+            streams = self.start(tokens)
         for block in self.blocks:
             streams = call_block(block, blueprint.recompute, positions, *streams)
         if not self.is_last:
             return tuple(at_least_fp32(stream).contiguous() for stream in streams)
+        result = self.finish(streams, targets)
+        return result.unflatten(0, tokens.shape) if targets is None else result
+
+    def start(self, tokens: Tensor) -> Streams:
+        """What the first block reads. Cached decoding and block dropping walk the blocks themselves."""
+        return self.blueprint.scheme.start(self._embed(tokens.flatten()))
+
+    def finish(self, streams: Streams, targets: Tensor | None = None) -> Tensor:
+        """From the last block's streams to the summed loss, or without targets to a row of logits each."""
         logits = at_least_fp32(self.vocabularies[-1](self.merge(*streams)))
         if targets is None:
-            return logits.unflatten(0, tokens.shape)
-        return blueprint.group.summed_cross_entropy(logits, targets.flatten())
+            return logits
+        return self.blueprint.group.summed_cross_entropy(logits, targets.flatten())
