@@ -36,12 +36,16 @@ class Attention(nn.Module):
             for part, heads in zip("qkv", projected, strict=True)
         )
         q, k, v = (heads.transpose(1, 2) for heads in (positions.rotate(q), positions.rotate(k), v))
+        if positions.remember:
+            k, v = positions.remember(k, v)
         queries_per_key = q.shape[1] // k.shape[1]
         if positions.mask is not None and queries_per_key > 1:
             # Not every kernel that takes a mask takes grouped heads, and the fallback stores all scores.
             k, v = (heads.repeat_interleave(queries_per_key, dim=1) for heads in (k, v))
+        # A lone query after cached keys sees them all.
+        is_causal = positions.mask is None and q.shape[2] == k.shape[2]
         attended = functional.scaled_dot_product_attention(
-            q, k, v, positions.mask, is_causal=positions.mask is None, enable_gqa=q.shape[1] != k.shape[1]
+            q, k, v, positions.mask, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1]
         )
         inner = attended.transpose(1, 2).flatten(2).flatten(0, 1)
         return self.out(self.inner_norm.for_sublayer(inner) if self.inner_norm else inner)

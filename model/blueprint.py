@@ -1,16 +1,19 @@
 """Everything that the model's parts need to know to build themselves."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from normstack.configs.schema import ModelConfig
 from normstack.model.kernels import plain
 from normstack.model.schemes.base import Scheme
 from normstack.parallel.layers import TensorGroup
 
+if TYPE_CHECKING:  # an export carries this file to machines without pydantic
+    from normstack.configs.schema import ModelConfig
+
 
 @dataclass(frozen=True)
 class Blueprint:
-    model: ModelConfig
+    model: "ModelConfig"
     scheme: Scheme
     vocab_size: int
     group: TensorGroup = field(default_factory=TensorGroup)
