@@ -67,8 +67,11 @@ def load_sweep(
     """`check` sees each run, and its `SettingError` gains the line at fault."""
     base = read_settings(_locate(source), overrides)
     with naming_origins(base, source):
-        settings = _read_section(base.tree.pop("sweep", None))
-        grids = [_axes(grid, number, base) for number, grid in enumerate(settings.vary)]
+        settings = _read_section(section := base.tree.pop("sweep", None))
+        grids = [
+            _axes(grid, f"sweep.vary.{number}" if isinstance(section["vary"], list) else "sweep.vary", base)
+            for number, grid in enumerate(settings.vary)
+        ]
         if (count := sum(math.prod(map(len, axes.values())) for axes in grids)) > MAX_RUNS:
             raise SettingError(
                 "sweep.vary", f"gives {count:,} runs; the limit is {MAX_RUNS:,}. Split the sweep."
@@ -150,14 +153,17 @@ def _read_section(section: Any) -> SweepConfig:
         raise explain(error, _SweepSection) from error
 
 
-def _axes(grid: dict[str, Any], number: int, document: Document) -> dict[str, list[tuple[Any, str]]]:
+def _axes(grid: dict[str, Any], prefix: str, document: Document) -> dict[str, list[tuple[Any, str]]]:
     """Each setting's values, with the places where they were written."""
-    prefix = f"sweep.vary.{number}" if f"sweep.vary.{number}" in document.origins else "sweep.vary"
     axes = {}
     for key, given in _flattened(grid):
         values, entry = given if isinstance(given, list) else [given], f"{prefix}.{key}"
         if f"{key}.".startswith(FIXED_SETTINGS):
             raise SettingError(entry, "cannot vary. Set it outside the `sweep` section.")
+        if key in Config.model_fields:
+            raise SettingError(
+                entry, f"list the values of a setting, as {key}.NAME, and not a whole section."
+            )
         if not values or given is None:
             raise SettingError(entry, "has no values. List some, or leave it out.")
         axes[key] = [(value, document.origin(f"{entry}.{n}") or entry) for n, value in enumerate(values)]
@@ -201,7 +207,7 @@ def _run_name(config: Config, keys: list[str]) -> str:
     """The four usual axes are always named, so that adding one of them renames no run."""
     name = f"{config.model.scheme}-{config.model.layers}-lr{config.optim.lr}-seed{config.run.seed}"
     settings = config.model_dump(mode="json")
-    values = dict(_flattened(settings)) | settings | {"model.constants": config.model.constants}
+    values = dict(_flattened(settings)) | {"model.constants": config.model.constants}
     others = {key: values.get(key) for key in sorted(keys) if key not in NAMED_AXES}
     name += "".join(f"-{key.removeprefix('model.')}={value}" for key, value in others.items())
     if re.fullmatch(r"[\w.=+-]+", name, re.ASCII) and len(name) <= LONGEST_NAME:

@@ -11,6 +11,7 @@ from normstack.configs.errors import ExitStatus, InputError, RunError
 from normstack.launch.placement import external_placement
 from normstack.launch.plan_command import plan
 from normstack.launch.prepare_command import prepare
+from normstack.launch.report_command import report
 from normstack.launch.submit_command import slurm_job, slurm_node, submit
 from normstack.launch.sweep_command import sweep, sweep_task
 from normstack.launch.train_command import train, verify
@@ -26,6 +27,7 @@ for command in (prepare, plan, train, verify):
     app.command()(command)
 app.command()(submit)
 app.command()(sweep)
+app.command()(report)
 app.command(hidden=True)(sweep_task)
 app.command(hidden=True)(slurm_job)
 app.command(hidden=True)(slurm_node)

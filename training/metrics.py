@@ -1,13 +1,14 @@
 """Writes a run's figures to its JSON Lines files and to TensorBoard, each step once."""
 
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
 from normstack.parallel.files import sync
-from normstack.training.lines import append_line, keep_lines_up_to
+from normstack.training.lines import append_line, keep_lines_up_to, read_lines
 from normstack.training.run_folder import RunFolder
 from normstack.training.state import RunState
 
@@ -22,6 +23,10 @@ TAGS = {
     "mfu": "speed/mfu",
     "memory_gib": "speed/memory_gib",
 }
+# Drawing may take this share of a run's time. Until it has been timed, it is taken to last a second.
+DRAWING_SHARE, FIRST_DRAWING_SECONDS = 0.005, 1.0
+# A shorter run would spend a large part of its time on loading matplotlib.
+SHORTEST_DRAWN_RUN_SECONDS = 20.0
 
 
 class Metrics:
@@ -40,15 +45,24 @@ class Metrics:
         self._board = SummaryWriter(
             folder.tensorboard, purge_step=state.step + 1, flush_secs=10, max_queue=1000
         )
+        # A step is drawn only after its checkpoint, so a resume from there has just dropped its pictures.
+        self._undrawn_step = state.step if state.step else None
+        self._trained_seconds = state.seconds
+        self._may_draw_at = time.monotonic() + FIRST_DRAWING_SECONDS / DRAWING_SHARE
 
     def write(self, line: Mapping[str, Any]) -> None:
         append_line(self.folder.metrics, line)
         for key in TAGS.keys() & line.keys():
             self._board.add_scalar(TAGS[key], line[key], line["step"])
+        self._trained_seconds = line["seconds"]
+        if self._undrawn_step != line["step"]:
+            self._draw_if_earned()
 
     def write_diagnostics(self, line: Mapping[str, Any]) -> None:
+        self._draw_if_earned()
         append_line(self.folder.diagnostics, line)
         self._board.add_scalar("depth/model_update", line["model_update"], line["step"])
+        self._undrawn_step = line["step"]
 
     def settle(self) -> dict[str, int]:
         """Force everything to the disk, for a checkpoint. Returns the sizes of the event files."""
@@ -59,4 +73,23 @@ class Metrics:
         return {path.name: path.stat().st_size for path in events}
 
     def close(self) -> None:
+        if self._trained_seconds >= SHORTEST_DRAWN_RUN_SECONDS:
+            self._draw()
         self._board.close()
+
+    def _draw_if_earned(self) -> None:
+        if time.monotonic() >= self._may_draw_at:
+            self._draw()
+
+    def _draw(self) -> None:
+        step, self._undrawn_step = self._undrawn_step, None
+        began = time.monotonic()
+        lines = list(read_lines(self.folder.diagnostics)) if step else []
+        if not lines or lines[-1]["step"] != step:
+            return
+        from normstack.training.depth_figures import DepthPicture, histories
+
+        picture = DepthPicture()
+        for measure, history in histories(lines).items():
+            self._board.add_image(f"depth/{measure}", picture.draw(measure, history), step, dataformats="HWC")
+        self._may_draw_at = began + (time.monotonic() - began) / DRAWING_SHARE
