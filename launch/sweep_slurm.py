@@ -33,7 +33,4 @@ def submit_array(folder: Path, runs: Sequence[Config], jobs: int | None) -> tupl
 
 
 def run_task(array: Path) -> ExitStatus:
-    task = os.environ["SLURM_ARRAY_TASK_ID"]
-    # One task's plain id is also the array's, and requeueing that would restart every task.
-    os.environ["SLURM_JOB_ID"] = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
-    return run_attempt(Submission(array / task))
+    return run_attempt(Submission(array / os.environ["SLURM_ARRAY_TASK_ID"]))
