@@ -17,9 +17,11 @@ setup(
         "backports.zstd>=1.0; python_version < '3.14'",
         "deepspeed>=0.20.4,<0.21",  # parallel/zero.py relies on this minor version's internals
         "filelock>=3.13",
+        "matplotlib>=3.8",
         "megatron-core>=0.16",
         "numpy>=1.26",
         "protobuf>=4.25",  # reads a SentencePiece model's settings
+        "psutil>=5.9",
         "pyarrow>=17",
         "pydantic>=2.7",
         "rich>=13",

@@ -19,6 +19,7 @@ from normstack.training.trainer import Trainer
 VOCAB_SIZE = 203  # a prime, so that every tensor-parallel size needs padding rows
 EOS_ID = 1
 STEPS = 3
+FEW_NUMBERS = 8
 LIMITS = {
     torch.float32: {"loss": 1e-5, "gradient norm": 1e-5, "gradient": 1e-5, "update": 1e-3, "weights": 1e-5},
     torch.bfloat16: {"loss": 2e-3, "gradient norm": 1e-2, "gradient": 5e-2, "update": 0.15},
@@ -106,18 +107,21 @@ def _worst_tensor(
     trainer: Trainer, kind: str, expected: dict[str, Tensor], initial: dict[str, Tensor] | None = None
 ) -> tuple[float, str]:
     """Relative to each whole tensor's norm or, given `initial`, to how far it has moved."""
+    sizes = {}
+    for name, whole in expected.items():
+        is_gain = kind == WEIGHT and whole.dim() < 2  # stored as an offset from 1
+        sizes[name] = (whole - initial[name] if initial else whole + is_gain).norm().item()
+    # One or two numbers can cancel to almost nothing by chance, so such tensors share a yardstick.
+    few = [name for name, whole in expected.items() if whole.numel() < FEW_NUMBERS]
+    sizes |= dict.fromkeys(few, math.hypot(*(sizes[name] for name in few)))
     worst = (0.0, "")
     for module in trainer.engine.modules:
         value = trainer.engine.read(module, kind)
         for piece in module.pieces:
             if piece.name not in expected:
                 worst = (math.inf, piece.name)
-                continue
-            whole = expected[piece.name]
-            miss = (piece.of_local(value) - piece.of_whole(whole)).norm().item()
-            is_gain = kind == WEIGHT and whole.dim() < 2  # stored as an offset from 1
-            size = (whole - initial[piece.name] if initial else whole + is_gain).norm().item()
-            worst = max(worst, (_ratio(miss, size), piece.name) if miss else worst)
+            elif miss := (piece.of_local(value) - piece.of_whole(expected[piece.name])).norm().item():
+                worst = max(worst, (_ratio(miss, sizes[piece.name]), piece.name))
     return worst
 
 

@@ -145,6 +145,8 @@ class TrainConfig(Section):
     """Of matrix products and attention. `auto` is bf16 on a GPU and fp32 on a CPU."""
     kernels: Annotated[Literal["auto", "fused", "plain"], AnyCase] = "auto"
     """Triton or PyTorch norms. `auto` is fused on a GPU and plain on a CPU."""
+    fast_path: bool = False
+    """CUDA graphs, compiled pointwise parts and cuDNN attention. Not yet run on a GPU: `verify` it first."""
     recompute: Annotated[Literal["none", "selective", "full"], AnyCase] = "none"
     """What backward computes again: nothing, all but matrix products and attention, or whole blocks."""
     checkpoint_every: Count = 1000

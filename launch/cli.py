@@ -8,6 +8,7 @@ import typer
 
 from normstack import __version__
 from normstack.configs.errors import ExitStatus, InputError, RunError
+from normstack.launch.bench_command import bench
 from normstack.launch.placement import external_placement
 from normstack.launch.plan_command import plan
 from normstack.launch.prepare_command import prepare
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 for command in (prepare, plan, train, verify):
     app.command()(command)
+app.add_typer(bench, name="bench")
 app.command()(submit)
 app.command()(sweep)
 app.command()(report)

@@ -6,6 +6,7 @@ from normstack.model.block import Block, Merge
 from normstack.model.blueprint import Blueprint
 from normstack.model.kernels.plain import at_least_fp32
 from normstack.model.learned import Learned
+from normstack.model.loss import summed_loss
 from normstack.model.positions import Positions
 from normstack.model.recompute import call_block
 from normstack.model.schemes.base import Streams
@@ -70,7 +71,7 @@ class Decoder(nn.Module):
 
     def finish(self, streams: Streams, targets: Tensor | None = None) -> Tensor:
         """From the last block's streams to the summed loss, or without targets to a row of logits each."""
-        logits = at_least_fp32(self.vocabularies[-1](self.merge(*streams)))
+        logits = self.vocabularies[-1](self.merge(*streams))
         if targets is None:
-            return logits
-        return self.blueprint.group.summed_cross_entropy(logits, targets.flatten())
+            return at_least_fp32(logits)
+        return summed_loss(logits, targets.flatten(), self.blueprint.group)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from normstack.parallel.projection import Activation, project
+
 IGNORED_TARGET = -1
 # Matrix products are fastest when a rank's share of the vocabulary is a multiple of this.
 VOCABULARY_ALIGNMENT = 64
@@ -39,8 +41,12 @@ class TensorGroup:
         """All tokens of a stream, to look at. No gradient flows back."""
         return x
 
-    def summed_cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(logits, targets, ignore_index=IGNORED_TARGET, reduction="sum")
+    def cross_entropy_in_place(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Each row's loss. The logits become its gradient."""
+        logs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+        of_target = logs.gather(1, targets[:, None])
+        torch.exp(logs, out=logits).scatter_(1, targets[:, None], of_target.expm1().to(logits.dtype))
+        return -of_target[:, 0]
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,9 @@ class Weighted(nn.Module):
         self.shape, self.pieces, self.is_split = shape, pieces, is_split
         self.is_tied = False  # the first and last pipeline ranks each hold a copy
         self.is_copy = False  # and this is the last one's
+        self.gradient_sink: Tensor | None = (
+            None  # where backward adds the weight's gradient, if not to autograd
+        )
 
 
 class ColumnLinear(Weighted):
@@ -86,7 +95,7 @@ class ColumnLinear(Weighted):
         self.group = group
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(self.group.enter(x.to(self.weight.dtype)), self.weight)
+        return project(self.group.enter(x.to(self.weight.dtype)), self.weight, sink=self.gradient_sink)
 
 
 class RowLinear(Weighted):
@@ -98,8 +107,8 @@ class RowLinear(Weighted):
         super().__init__(shape, [piece], is_split=True)
         self.group = group
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.group.leave(functional.linear(x, self.weight))
+    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+        return self.group.leave(project(x, self.weight, activation, self.gradient_sink))
 
 
 class Vocabulary(Weighted):
@@ -126,7 +135,7 @@ class Vocabulary(Weighted):
         return self.group.leave(vectors.masked_fill(elsewhere[:, None], 0))
 
     def _logits(self, x: Tensor) -> Tensor:
-        logits = functional.linear(self.group.enter(x.to(self.weight.dtype)), self.weight)
+        logits = project(self.group.enter(x.to(self.weight.dtype)), self.weight, sink=self.gradient_sink)
         if self.real_rows == self.shape[0]:
             return logits
         return logits.masked_fill(torch.arange(self.shape[0], device=x.device) >= self.real_rows, -torch.inf)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from normstack.parallel.layers import IGNORED_TARGET, TensorGroup
+from normstack.parallel.layers import TensorGroup
 from normstack.parallel.libraries import tensor_parallel
 
 
@@ -41,12 +41,14 @@ class _SplitMatrices(TensorGroup):
     def sum(self, x: Tensor) -> Tensor:
         return _Exchange.apply(x, self.group, _sum, _sum)
 
-    def summed_cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
-        # Megatron overwrites the logits, so it gets a copy.
-        losses = tensor_parallel.vocab_parallel_cross_entropy(
-            logits.clone()[None], targets.clamp(min=0)[None]
-        )
-        return losses[0].masked_fill(targets == IGNORED_TARGET, 0).sum()
+    def cross_entropy_in_place(self, logits: Tensor, targets: Tensor) -> Tensor:
+        with torch.enable_grad():
+            source = logits.detach().requires_grad_()
+            copy = source.to(torch.float32, copy=True)  # Megatron overwrites it
+            losses = tensor_parallel.vocab_parallel_cross_entropy(copy[None], targets[None])[0]
+            (gradient,) = torch.autograd.grad(losses.sum(), source)
+        logits.copy_(gradient)
+        return losses.detach()
 
 
 class _SplitTokens(_SplitMatrices):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -58,6 +59,22 @@ class ZeroEngine:
                 model=model, optimizer=self.optimizer, mpu=GroupsForDeepSpeed(), config=settings
             )[0]
         self._create_moments()
+        # Stage 1 in bf16 keeps whole fp32 gradients in flat buffers. We sum them without a copy.
+        self._flat_gradients: list[Tensor] = getattr(self._engine.optimizer, "fp32_groups_gradients_flat", [])
+        self._engine.enable_backward_allreduce = not self._flat_gradients
+        self._gradients: dict[Tensor, Tensor] = {}
+        if self._flat_gradients:
+            groups_of = self._engine.optimizer.bf16_groups, self._engine.optimizer.fp32_groups_gradients
+            self._gradients = dict(zip(*map(itertools.chain.from_iterable, groups_of), strict=True))
+
+    def open_gradient_sinks(self) -> bool:
+        """Let backward add straight into the fp32 gradients. False if the engine does not keep them whole."""
+        for module in self.modules if self._gradients else ():
+            module.gradient_sink = self._gradients[module.weight].view(module.shape)
+        return bool(self._gradients)
+
+    def discard_gradients(self) -> None:
+        self._engine.optimizer.zero_grad()
 
     def forward(self, **inputs: Tensor) -> Tensor:
         return self._engine(**inputs)
@@ -70,6 +87,8 @@ class ZeroEngine:
         for module in self.modules:
             if module.is_tied:
                 self._sum_tied_gradient(module.weight)
+        if self._flat_gradients:
+            self._average_flat_gradients()
         self._engine.step()
         return math.inf if self._engine.optimizer.overflow else self.gradient_norm
 
@@ -83,8 +102,15 @@ class ZeroEngine:
         extremes = [torch.stack(flat.detach().aminmax()) for flat in self.flat_masters if flat.numel()]
         return bool(torch.cat(extremes).isfinite().all())
 
+    def _average_flat_gradients(self) -> None:
+        # Sinks and graphs bypass the hooks that set these, and the norm would leave those gradients out.
+        for flags in self._engine.optimizer.fp32_groups_has_gradients:
+            flags[:] = [True] * len(flags)
+        for flat in self._flat_gradients if self.groups.data.size() > 1 else ():
+            dist.all_reduce(flat.div_(self.groups.data.size()), group=self.groups.data)
+
     def _sum_tied_gradient(self, weight: Any) -> None:
-        gradient = weight._hp_grad if weight.grad is None else weight.grad
+        gradient = self._gradients.get(weight, weight.grad)
         dist.all_reduce(gradient, group=self.groups.ends)
         if self.groups.data.size() > 2:
             # The copies lie at different places in DeepSpeed's buckets, so its sums would round differently.

@@ -160,7 +160,8 @@ class Run:
         if health.trouble is None:
             health.block_grad_norms = measured.get("grad_norm", health.block_grad_norms)
         elif not is_finite and not health.trouble.place:
-            health.trouble.place = first_non_finite(self.trainer, batch)
+            with self.trainer.without_graph():
+                health.trouble.place = first_non_finite(self.trainer, batch)
         elif not health.trouble.place:
             health.trouble.place = stability.most_grown_block(measured["grad_norm"])
         if diagnoses:

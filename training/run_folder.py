@@ -15,6 +15,7 @@ import normstack
 from normstack.configs.errors import InputError, SettingError
 from normstack.configs.loader import to_yaml
 from normstack.configs.schema import Config
+from normstack.data_pipeline.tokenizer import load_tokenizer
 from normstack.parallel.files import replace_file
 
 FORMAT_VERSION = 1
@@ -82,7 +83,7 @@ class RunFolder:
         self.update_record(event, state="running", step=step, message=None)
         replace_file(self.config, to_yaml(config))
         if tokenizer:
-            replace_file(self.path / tokenizer.name, tokenizer.read_bytes())
+            load_tokenizer(tokenizer).save(self.path)
 
 
 def _versions() -> dict[str, str]:

@@ -1,6 +1,8 @@
 """One rank's share of the model and the optimizer, and what a step does to them."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import numpy as np
@@ -21,6 +23,7 @@ from normstack.parallel.state import fill
 from normstack.parallel.tensor import tensor_group
 from normstack.parallel.world import World
 from normstack.parallel.zero import WEIGHT, ZeroEngine
+from normstack.training import fast_path
 from normstack.training.muon import MuonSlice
 from normstack.training.optimizer import Optimizer
 
@@ -80,6 +83,14 @@ class Trainer:
         # DeepSpeed averages the gradients over the data-parallel ranks; we want their sum.
         self._loss_scale = self.layout.data / (config.train.global_batch * config.data.seq_len)
         self._pipeline = self._create_pipeline() if self.layout.pipeline > 1 else None
+        self._graph: fast_path.MicroStepGraph | None = None
+        self._may_record = False
+        if config.train.fast_path:
+            fast_path.fuse(self.blocks, world.device)
+            has_sinks = self.engine.open_gradient_sinks()
+            self._may_record = (
+                has_sinks and world.device.type == "cuda" and config.train.recompute != "selective"
+            )
 
     def _create_pipeline(self) -> Pipeline:
         group = self.blueprint.group
@@ -113,14 +124,29 @@ class Trainer:
         tokens, targets = self._padded(batch)
         if self._pipeline:
             return self._pipeline.run(tokens, targets)
-        losses = []
-        for first in range(0, len(tokens), self.layout.micro_batch):
-            rows = slice(first, first + self.layout.micro_batch)
-            loss = self.engine.forward(tokens=tokens[rows], targets=targets[rows]) * self._loss_scale
-            if loss.requires_grad:
-                self.engine.backward(loss)
-            losses.append(loss.detach())
-        return losses
+        micro_batches = list(
+            zip(tokens.split(self.layout.micro_batch), targets.split(self.layout.micro_batch), strict=True)
+        )
+        if not (self._may_record and torch.is_grad_enabled()):
+            return [self._micro_step(*micro_batch) for micro_batch in micro_batches]
+        if self._graph is None:
+            self._graph = fast_path.MicroStepGraph(
+                self._micro_step, micro_batches[0], self.engine.discard_gradients
+            )
+        return [self._graph(*micro_batch) for micro_batch in micro_batches]
+
+    def _micro_step(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        loss = self.engine.forward(tokens=tokens, targets=targets) * self._loss_scale
+        if loss.requires_grad:
+            self.engine.backward(loss)
+        return loss.detach()
+
+    @contextmanager
+    def without_graph(self) -> Iterator[None]:
+        """Hooks do not run in a replay. The graph's memory is freed, and it is recorded again afterwards."""
+        may_record, self._may_record, self._graph = self._may_record, False, None
+        yield
+        self._may_record = may_record
 
     def _padded(self, batch: np.ndarray) -> tuple[Tensor, Tensor]:
         """Tokens and targets, filled up with sequences of weight zero so that all ranks keep time."""

@@ -29,6 +29,7 @@ OPTIONS = [
     ["train.precision=fp32", "train.precision=bf16"],
     ["data.mask_documents=false", "data.mask_documents=true"],
     ["model.kv_heads=2", "model.kv_heads=1 model.qk_norm=true model.activation=gelu"],
+    ["train.fast_path=false", "train.fast_path=true"],
     ["optim.name=adamw", "optim.name=muon"],
 ]
 
@@ -70,6 +71,7 @@ CASES = {
         "parallel.pipeline=2 model.tie_embeddings=true train.precision=bf16",
         "parallel.pipeline=4 model.tie_embeddings=true train.precision=fp32",
         "optim.name=muon train.precision=fp32",
+        f"{CUBE} model.tie_embeddings=true train.precision=bf16 train.fast_path=true",
         "parallel.tensor=8 parallel.sequence=true train.precision=fp32",
     ],
     4: cover_all_pairs(),
@@ -88,8 +90,12 @@ def compare_all(world, cases):
     if world.size == 3:
         zero.BUCKET_ELEMENTS = 1500  # real models fill many buckets, and some matrices exceed one
     results = {}
-    for case in cases:
-        config = load_config("demo", case.split())
+    configs = {case: load_config("demo", case.split()) for case in cases}
+    # Cases of one layout share its process groups, whose threads would otherwise pile up.
+    for case in sorted(
+        cases, key=lambda case: (configs[case].parallel.tensor, configs[case].parallel.pipeline)
+    ):
+        config = configs[case]
         config.model.layers = max(3, config.parallel.pipeline * config.parallel.interleave + 1)
         if config.model.scheme == "mix_ln":
             config.model.constants = {"post_blocks": 2}

@@ -1,0 +1,1 @@
+"""Benchmarks: the training step beside its peers, and the norm kernels."""
