@@ -9,6 +9,7 @@ import typer
 from normstack import __version__
 from normstack.configs.errors import ExitStatus, InputError, RunError
 from normstack.launch.bench_command import bench
+from normstack.launch.model_commands import evaluate, export, generate, import_model
 from normstack.launch.placement import external_placement
 from normstack.launch.plan_command import plan
 from normstack.launch.prepare_command import prepare
@@ -30,6 +31,10 @@ app.add_typer(bench, name="bench")
 app.command()(submit)
 app.command()(sweep)
 app.command()(report)
+app.command("eval")(evaluate)
+app.command()(generate)
+app.command()(export)
+app.command("import")(import_model)
 app.command(hidden=True)(sweep_task)
 app.command(hidden=True)(slurm_job)
 app.command(hidden=True)(slurm_node)

@@ -20,6 +20,8 @@ MODEL_KEYS = ("model.", "optim.name")
 SAMPLE_KEYS = ("run.seed", "data.seq_len")
 DATA_KEYS = (*SAMPLE_KEYS, "data.mask_documents", "data.eos_id", "train.global_batch")
 TRAINING_KEYS = ("optim.", "stability.", "train.steps", "train.precision")
+IMPORTED_FROM = "imported_from"
+"""In the manifest of a checkpoint that has only weights, and no optimizer, data or state."""
 
 
 def describe_run(config: Config, corpus: Corpus) -> dict[str, Any]:
@@ -47,6 +49,8 @@ def check_continuation(config: Config, corpus: Corpus | None) -> None:
 
 
 def check_resume(config: Config, corpus: Corpus | None, manifest: dict[str, Any]) -> None:
+    if IMPORTED_FROM in manifest:
+        raise SettingError("run.dir", f"{config.run.dir} holds an imported model. Choose another folder.")
     branch = f"run.start_from={config.run.dir}/checkpoints/step-{manifest['step']}"
     remedy = f"Set another run.dir for a new run; with the same model, {branch} branches from this one."
     if changed := changes(config, manifest, MODEL_KEYS + DATA_KEYS):
@@ -67,7 +71,11 @@ def check_branch(config: Config, corpus: Corpus | None, manifest: dict[str, Any]
         now = describe_run(config, corpus)
         tokenizers = {now["tokenizer"], manifest["tokenizer"]} - {None}
         if now["vocab_size"] != manifest["vocab_size"] or len(tokenizers) > 1:
-            raise SettingError("data.sources", f"{config.run.start_from} was trained with another tokenizer.")
+            raise SettingError(
+                "data.sources",
+                f"{config.run.start_from} was trained with another tokenizer. Prepare the data with "
+                "`--tokenizer FOLDER`, naming the folder that holds those checkpoints.",
+            )
 
 
 def has_same_samples(config: Config, corpus: Corpus, manifest: dict[str, Any]) -> bool:

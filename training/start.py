@@ -1,9 +1,13 @@
-"""Gives a trainer its first state: the run's newest checkpoint, another run's, or new weights."""
+"""Gives a trainer its first state: the run's newest checkpoint, another run's, imported or new weights."""
 
 from normstack.configs.errors import InputError
 from normstack.data_pipeline.corpus import Corpus
+from normstack.parallel.checkpoint_tensors import TensorReader
+from normstack.parallel.state import fill
+from normstack.parallel.zero import WEIGHT
 from normstack.training.checkpoints import Checkpoints
 from normstack.training.continuation import (
+    IMPORTED_FROM,
     TRAINING_KEYS,
     changes,
     check_branch,
@@ -39,6 +43,10 @@ def start_anew(checkpoints: Checkpoints, corpus: Corpus) -> RunState:
         return RunState()
     manifest = checkpoints.verified_manifest(path)
     check_branch(config, corpus, manifest)
+    if IMPORTED_FROM in manifest:
+        checkpoints.say(f"Starting from the weights of {manifest[IMPORTED_FROM]}.")
+        fill(checkpoints.trainer.engine, [WEIGHT], TensorReader(path).value_of)
+        return RunState()
     checkpoints.say(f"Branching from {path}.")
     state = checkpoints.load(path, manifest)
     state.event_file_sizes = {}
