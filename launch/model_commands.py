@@ -2,10 +2,12 @@
 
 import json
 import math
+import os
 import sys
 from enum import StrEnum
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -181,7 +183,8 @@ def export(
     from normstack.analysis.new_folder import new_folder
     from normstack.analysis.saved_run import open_run
 
-    with new_folder(out) as draft:
+    with new_folder(out) as draft, TemporaryDirectory() as modules:
+        os.environ["HF_MODULES_CACHE"] = modules  # or each check would leave a copy of the code at home
         saved = open_run(run, plugins or ())
         tokenizer = None if without_tokenizer else saved.tokenizer(tokenizer_file)
 

@@ -2,11 +2,13 @@
 
 import json
 import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 from pydantic import ValidationError
 
 from normstack.analysis.hugging_face.names import ARCHITECTURE, SETTINGS
@@ -49,6 +51,7 @@ def fetch(source: str, revision: str | None, files: Sequence[str]) -> Path:
     if folder.exists() or source.startswith((".", "/", "~")) or source.count("/") != 1:
         raise InputError(f"{source} is neither a folder nor a name on the Hub, such as owner/model.")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    (enable_progress_bars if sys.stderr.isatty() else disable_progress_bars)()
     try:
         return Path(snapshot_download(source, revision=revision, allow_patterns=list(files)))
     except Exception as error:  # its errors and its HTTP library's share no other base

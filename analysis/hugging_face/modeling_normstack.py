@@ -1,5 +1,6 @@
 """normstack's decoder behind transformers' interface. The equations are in the files that this imports."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -77,8 +78,10 @@ class NormstackForCausalLM(PreTrainedModel, GenerationMixin):
             cache.layer_class_to_replicate = DynamicLayer  # a scheme may attend more than once a block
         for module in self._borrowers:  # each time, since loading and moving replace parameters
             module.weight = self.get_parameter(module.pieces[0].name)
+        (decoder,) = self._decoder
+        decoder.typical_weight = next(self.parameters())  # it takes its precision from its first weight
         is_text = None if attention_mask is None or attention_mask.all() else attention_mask.bool()
-        logits = continue_logits(self._decoder[0], input_ids, cache, is_text, position_ids, logits_to_keep)
+        logits = continue_logits(decoder, input_ids, cache, is_text, position_ids, logits_to_keep)
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, vocab_size=self.config.vocab_size, **options)
@@ -104,11 +107,11 @@ class _Layers(nn.Module):
         super().__init__()
         self.owner, self.paths = (owner,), [_layer(weight) for weight in weights]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, activation: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         embedding = self.owner[0].get_submodule(_layer(EMBEDDING))
         if not x.is_floating_point():
             return embedding(x)
-        x = x.to(next(embedding.parameters()).dtype)
+        x = (activation(x) if activation else x).to(next(embedding.parameters()).dtype)
         outputs = [self.owner[0].get_submodule(path)(x) for path in self.paths]
         return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
