@@ -25,7 +25,8 @@ MEASURES = {
 }
 # Values that span this factor get a logarithmic scale, of so many decades at most.
 LOG_SPAN, MOST_DECADES = 20, 8
-PROFILE_COLOURS = ("#bdbdbd", "#6baed6", "#08306b")
+DOTS_PER_INCH = 56, 200
+PROFILE_COLOURS = ("#8c8c8c", "#3b9ad9", "#08306b")
 HEAT_COLOURS = colormaps["viridis"].with_extremes(bad="#d62728")
 
 
@@ -103,33 +104,34 @@ def heat_map(axes: Axes, history: History, scale: Scale) -> AxesImage:
 
 def colour_bar(axes: Axes, scale: Scale) -> AxesImage:
     shades = np.linspace(1, 0, 64)[:, None]
-    image = axes.imshow(shades, HEAT_COLOURS, aspect="auto", extent=(0, 1, scale.low, scale.high))
-    axes.set_xticks([])
-    axes.yaxis.tick_right()
-    scale.label(axes, margin=0)
-    return image
+    return axes.imshow(shades, HEAT_COLOURS, aspect="auto", extent=(0, 1, scale.low, scale.high))
 
 
 class DepthPicture:
-    """A measure's profiles above its heat map. Making axes is the slow part, so one set serves all."""
+    """A measure's profiles above its heat map. Axes and text are the slow parts, so one set serves all."""
 
-    def __init__(self) -> None:
-        figure = Figure(figsize=(12.5, 5.5), dpi=100)
-        self._canvas = FigureCanvasAgg(figure)  # 1,000 pixels for the blocks
-        self._profiles = figure.add_axes((0.09, 0.56, 0.808, 0.36))
-        self._heat = figure.add_axes((0.09, 0.1, 0.808, 0.43))
-        self._bar = figure.add_axes((0.906, 0.1, 0.015, 0.43))
+    def __init__(self, blocks: int) -> None:
+        # Ten inches hold the blocks. Each gets a pixel, and more pixels would only cost time.
+        figure = Figure(figsize=(11.5, 5.5), dpi=int(np.clip(np.ceil(blocks / 10), *DOTS_PER_INCH)))
+        self._canvas = FigureCanvasAgg(figure)
+        self._profiles = figure.add_axes((0.1, 0.56, 0.872, 0.36))
+        self._heat = figure.add_axes((0.1, 0.1, 0.872, 0.43))
+        self._bar = figure.add_axes((0.977, 0.56, 0.015, 0.36))  # read against the profiles' axis
+        self._bar.set_axis_off()
         self._profiles.xaxis.set_visible(False)
         self._profiles.grid(axis="y", alpha=0.3)
         for axes in figure.axes:
             axes.tick_params(labelsize=13)
-        self._title = figure.text(0.09, 0.94, "", size=16)
+            axes.set_title("", y=1)  # these three spare matplotlib a search for free space
+            axes.xaxis.set_label_coords(0.5, -0.13)
+            axes.yaxis.set_label_coords(-0.09, 0.5)
+        self._heat.set_xlabel("block", size=13)
+        self._heat.set_ylabel("step", size=13)
+        self._title = figure.text(0.1, 0.94, "", size=16)
         self._keys = [
-            figure.text(0.906, 0.88 - 0.05 * number, "", size=11, color=colour)
+            figure.text(0.7 + 0.136 * number, 0.94, "", size=13, color=colour, ha="right")
             for number, colour in enumerate(PROFILE_COLOURS)
         ]
-        figure.text(0.494, 0.01, "block", size=13, ha="center")
-        figure.text(0.005, 0.315, "step", size=13, va="center", rotation=90)
 
     def draw(self, measure: str, history: History) -> np.ndarray:
         """As [height, width, RGB]. The profiles are those of the first, middle and last measurement."""
@@ -142,6 +144,7 @@ class DepthPicture:
             shown += self._profiles.plot(scale.place(history.values[row]), color=colour, marker=marker)
         scale.label(self._profiles)
         self._profiles.set_xlim(self._heat.get_xlim())
+        self._bar.set_ylim(self._profiles.get_ylim())
         self._title.set_text(title_of(measure))
         self._canvas.draw()
         for artist in shown:

@@ -89,7 +89,8 @@ class Metrics:
             return
         from normstack.training.depth_figures import DepthPicture, histories
 
-        picture = DepthPicture()
-        for measure, history in histories(lines).items():
+        found = histories(lines)
+        picture = DepthPicture(blocks=max(history.values.shape[1] for history in found.values()))
+        for measure, history in found.items():
             self._board.add_image(f"depth/{measure}", picture.draw(measure, history), step, dataformats="HWC")
         self._may_draw_at = began + (time.monotonic() - began) / DRAWING_SHARE

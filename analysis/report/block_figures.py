@@ -71,7 +71,10 @@ def heat_maps(runs: Mapping[str, Inside], name: str) -> Exhibit | None:
     figure.supxlabel("block", size=10)
     figure.supylabel("step", size=10)
     figure.get_layout_engine().set(rect=(0, 0, 0.92, 1))  # type: ignore[union-attr, call-arg]
-    colour_bar(figure.add_axes((0.925, 0.25, 0.012, 0.6)), scale)
+    bar = figure.add_axes((0.925, 0.25, 0.012, 0.6), xticks=[])
+    bar.yaxis.tick_right()
+    colour_bar(bar, scale)
+    scale.label(bar, margin=0)
     caption = "One row for each measurement, on one colour scale. Red was not finite."
     return Exhibit(name.replace("_", "-"), f"{title_of(name)}, through the run", caption, figure)
 

@@ -15,7 +15,7 @@ RED = (214, 39, 40)
 
 
 def test_each_of_1000_blocks_shows_and_a_picture_leaves_no_trace():
-    picture, values = DepthPicture(), np.ones((3, 1000))
+    picture, values = DepthPicture(1000), np.ones((3, 1000))
     plain = picture.draw("grad_norm", History([1, 2, 3], values))
     values[:, 1::2] = math.nan
     is_red = (picture.draw("grad_norm", History([1, 2, 3], values)) == RED).all(axis=2)
@@ -29,7 +29,7 @@ def test_each_of_1000_blocks_shows_and_a_picture_leaves_no_trace():
 def test_any_values_can_be_drawn(values):
     found = histories([{"step": 1, "blocks": {}}, {"step": 2, "blocks": {"stream_rms_2": values}}])
     assert found["stream_rms_2"].steps == [2]
-    assert DepthPicture().draw("stream_rms_2", found["stream_rms_2"]).shape == (550, 1250, 3)
+    assert DepthPicture(len(values)).draw("stream_rms_2", found["stream_rms_2"]).shape == (308, 644, 3)
 
 
 def test_drawing_waits_until_its_cost_is_earned(tmp_path, monkeypatch):
