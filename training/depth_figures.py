@@ -98,6 +98,7 @@ def heat_map(axes: Axes, history: History, scale: Scale) -> AxesImage:
     rows = np.unique(np.linspace(0, len(values) - 1, 5).round().astype(int))
     axes.set_yticks(rows, [f"{history.steps[row]:,}" for row in rows])
     axes.set_ylim(len(values) - 0.5, -0.5)
+    axes.set_frame_on(False)  # it would cover the first and last of 1,000 blocks
     label_blocks(axes, values.shape[1])
     return image
 

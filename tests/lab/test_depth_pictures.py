@@ -20,7 +20,7 @@ def test_each_of_1000_blocks_shows_and_a_picture_leaves_no_trace():
     values[:, 1::2] = math.nan
     is_red = (picture.draw("grad_norm", History([1, 2, 3], values)) == RED).all(axis=2)
     row = is_red[is_red.sum(axis=1).argmax()]
-    assert np.count_nonzero(row[1:] & ~row[:-1]) >= 499  # the frame may cover the last
+    assert np.count_nonzero(row[1:] & ~row[:-1]) == 500
     assert np.array_equal(picture.draw("grad_norm", History([1, 2, 3], np.ones((3, 1000)))), plain)
 
 
