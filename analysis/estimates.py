@@ -13,7 +13,7 @@ from normstack.analysis.activations import (
     shapes_only_fused_norm,
 )
 from normstack.configs.devices import Device
-from normstack.configs.layout import Layout, stage_blocks, stage_overheads
+from normstack.configs.layout import BUCKET_ELEMENTS, Layout, stage_blocks, stage_overheads
 from normstack.configs.schema import Config
 from normstack.configs.sizes import block_flops
 from normstack.model.block import Block
@@ -30,9 +30,7 @@ NETWORK_BYTES_PER_SECOND = 50e9
 RECOMPUTE_TIME = {"none": 1.0, "selective": 1.1, "full": 4 / 3}
 
 # DeepSpeed's buffers, in elements.
-STAGE_1_BUCKET = 500_000_000
 STAGE_3_GROUP = 1_000_000_000
-BUCKET = 2**26
 
 
 @dataclass(frozen=True)
@@ -83,15 +81,18 @@ class Estimator:
         held += 0 if parallel.offload else 12 * share
         during_backward = size * max(vocabulary * (rank == 0 or is_last), block / 2)
         if parallel.zero == 1:
-            during_update = 4 * (min(weights, STAGE_1_BUCKET) if size == 2 else min(weights, BUCKET) + share)
+            during_update = 0 if size == 2 else 4 * (min(weights, BUCKET_ELEMENTS) + share)
         elif parallel.zero == 2:
-            during_backward += (
-                (size + 4) * min(weights, BUCKET) if size == 2 else 4 * (min(weights, BUCKET) + share)
+            bucket, scratch = (
+                size * min(weights, BUCKET_ELEMENTS),
+                4 * (min(weights, BUCKET_ELEMENTS) if size == 2 else share),
             )
-            during_update = 0 if size == 2 else 4 * share
+            # A model that fits one bucket is reduced after its activations are gone.
+            during_backward += bucket + (scratch if weights > BUCKET_ELEMENTS else 0)
+            during_update = bucket + scratch
         else:
-            held += size * min(weights, BUCKET)
-            during_backward += 4 * min(weights, BUCKET) + size * min(weights, STAGE_3_GROUP)
+            held += size * min(weights, BUCKET_ELEMENTS)
+            during_backward += 4 * min(weights, BUCKET_ELEMENTS) + size * min(weights, STAGE_3_GROUP)
             during_update = 0 if parallel.offload else 4 * min(share, STAGE_3_GROUP)
 
         counted, blocks = self._counted(config), sum(map(len, stages))

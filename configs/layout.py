@@ -11,6 +11,8 @@ from normstack.configs.sizes import block_flops, head_flops
 
 # The embedding multiplies nothing, but its dense gradient costs memory traffic like a part of the head.
 EMBEDDING_SHARE_OF_HEAD = 0.1
+# Gradients are reduced over the data-parallel ranks in buckets of this size.
+BUCKET_ELEMENTS = 2**26
 
 
 @dataclass(frozen=True)

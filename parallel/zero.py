@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+from normstack.configs.layout import BUCKET_ELEMENTS
 from normstack.configs.schema import Config
 from normstack.parallel.groups import Groups, GroupsForDeepSpeed
 from normstack.parallel.layers import Weighted, weighted_modules
@@ -19,7 +20,6 @@ from normstack.parallel.libraries import deepspeed
 
 WEIGHT = "weight"
 MOMENTS = ("exp_avg", "exp_avg_sq")
-BUCKET_ELEMENTS = 2**26
 
 OptimizerFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 
