@@ -184,7 +184,7 @@ def export(
     from normstack.analysis.saved_run import open_run
 
     with new_folder(out) as draft, TemporaryDirectory() as modules:
-        os.environ["HF_MODULES_CACHE"] = modules  # or each check would leave a copy of the code at home
+        os.environ.setdefault("HF_MODULES_CACHE", modules)  # or each check would leave its code at home
         saved = open_run(run, plugins or ())
         tokenizer = None if without_tokenizer else saved.tokenizer(tokenizer_file)
 

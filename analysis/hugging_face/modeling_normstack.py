@@ -21,7 +21,7 @@ class NormstackConfig(PretrainedConfig):
     """Llama's names where they apply; the other settings are under `normstack`."""
 
     model_type = "normstack"
-    keys_to_ignore_at_inference = ["past_key_values"]  # noqa: RUF012
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]  # noqa: RUF012
 
 
 class NormstackForCausalLM(PreTrainedModel, GenerationMixin):
@@ -60,10 +60,11 @@ class NormstackForCausalLM(PreTrainedModel, GenerationMixin):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_values: DynamicCache | None = None,
+        cache: DynamicCache | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int = 0,
+        past_key_values: DynamicCache | None = None,  # the cache's name in older transformers
         **options: Any,
     ) -> CausalLMOutputWithPast:
         for name in ("inputs_embeds", "output_attentions", "output_hidden_states"):
@@ -71,7 +72,8 @@ class NormstackForCausalLM(PreTrainedModel, GenerationMixin):
                 raise ValueError(f"normstack models do not support {name}")
         if attention_mask is not None and attention_mask.dim() != 2:
             raise ValueError("normstack models take an attention mask of [batch, tokens]")
-        cache = DynamicCache() if use_cache and past_key_values is None else past_key_values
+        cache = past_key_values if cache is None else cache
+        cache = DynamicCache() if use_cache and cache is None else cache
         if cache is not None:
             if not isinstance(cache, DynamicCache):
                 raise ValueError("normstack models support only DynamicCache")
