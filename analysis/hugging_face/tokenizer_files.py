@@ -8,11 +8,11 @@ import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import AddedToken, Regex, decoders, models, normalizers
 
+from normstack.configs.errors import InputError
 from normstack.data_pipeline.tokenizer import CONFIG_NAME, HuggingFaceTokenizer, Tokenizer
 from normstack.data_pipeline.word_cache import SPACE_MARK, word_encoder
 
 Kind = ModelProto.SentencePiece
-NEVER_CHOSEN = -1e6
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path, context: int) -> None:
@@ -48,6 +48,13 @@ def _without_additions(content: bytes) -> bytes:
 
 def _from_sentencepiece(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     proto = ModelProto.FromString(tokenizer.content)
+    if (
+        proto.trainer_spec.model_type != TrainerSpec.BPE
+    ):  # the libraries break a unigram model's ties differently
+        raise InputError(
+            "Only SentencePiece's BPE models give the same ids in transformers, and this is another kind. "
+            "Pass --without-tokenizer to export the model alone."
+        )
     spec, falls_back = proto.normalizer_spec, proto.trainer_spec.byte_fallback
     # With real spaces in the pieces, a literal U+2581 falls back to its bytes, as in our word encoder.
     pieces = [piece.piece.replace(SPACE_MARK, " ") for piece in proto.pieces]
@@ -58,16 +65,10 @@ def _from_sentencepiece(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
         for text, piece in zip(pieces, proto.pieces, strict=True)
         if piece.type == Kind.NORMAL
     }
-    model: Any
-    if proto.trainer_spec.model_type == TrainerSpec.UNIGRAM:
-        model = models.Unigram(
-            [(text, scores.get(text, NEVER_CHOSEN)) for text in pieces], unknown, falls_back
-        )
-    else:
-        ids = {text: number for number, text in enumerate(pieces)}
-        model = models.BPE(
-            ids, _merges(scores), unk_token=pieces[unknown], fuse_unk=True, byte_fallback=falls_back
-        )
+    ids = {text: number for number, text in enumerate(pieces)}
+    model = models.BPE(
+        ids, _merges(scores), unk_token=pieces[unknown], fuse_unk=True, byte_fallback=falls_back
+    )
     steps: list[Any] = (
         [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     )

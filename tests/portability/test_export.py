@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from normstack.analysis.hugging_face.export_check import check_model
 from normstack.analysis.new_folder import new_folder
@@ -130,7 +130,7 @@ def test_the_export_in_the_docs_and_the_harness(save, tmp_path, monkeypatch, cap
     Path("tasks").mkdir()
     task = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "cases.jsonl"}}}
     task |= {"test_split": "test", "doc_to_text": "context", "doc_to_target": "answer"}
-    generating = {"generation_kwargs": {"until": ["never"], "max_gen_toks": 4, "do_sample": False}}
+    generating = {"generation_kwargs": {"until": ["never"], "max_gen_toks": 8, "do_sample": False}}
     for kind, more in (("loglikelihood", {}), ("generate_until", generating)):
         Path(f"tasks/{kind}.yaml").write_text(json.dumps(task | {"task": kind, "output_type": kind} | more))
     (arguments,) = example_commands("hugging-face.md", "lm_eval")
@@ -139,6 +139,7 @@ def test_the_export_in_the_docs_and_the_harness(save, tmp_path, monkeypatch, cap
     subprocess.run([sys.executable, "-m", "lm_eval", *arguments, *options], env=offline(tmp_path), check=True)
 
     model, tokenizer = model_of(run), load_tokenizer(run)
+    decode = AutoTokenizer.from_pretrained("exports/demo", trust_remote_code=True).decode
     scored, generated = (
         commands.lines(next(Path("results").rglob(f"samples_{kind}*")))
         for kind in ("loglikelihood", "generate_until")
@@ -148,6 +149,7 @@ def test_the_export_in_the_docs_and_the_harness(save, tmp_path, monkeypatch, cap
         logs = model(torch.tensor([whole]))[0].log_softmax(-1)
         expected = sum(logs[place - 1, whole[place]].item() for place in range(len(context), len(whole)))
         assert float(score["resps"][0][0][0]) == pytest.approx(expected, abs=1e-4)
-        for _ in range(4):
+        for _ in range(8):
             context.append(model(torch.tensor([context]))[0, -1].argmax().item())
-        assert text["resps"][0][0] == tokenizer.decode(context[-4:])
+        # A random model emits invalid UTF-8, which the two libraries replace differently.
+        assert text["resps"][0][0] == decode(context[-8:]) and decode(context[-8:]).strip("\ufffd")

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import io
+import json
 import random
 
 import pytest
@@ -46,7 +47,6 @@ KINDS = {
     ),
     "like_llama_3": with_start_token,
     "normalising_bpe": lambda: brought(model_type="bpe"),
-    "unigram": lambda: brought(model_type="unigram", character_coverage=1, required_chars="</>"),
 }
 
 
@@ -65,10 +65,14 @@ def test_ids_are_identical(kind, tmp_path):
     assert theirs.eos_token_id == ours.eos_id == load_tokenizer(tmp_path).eos_id
 
 
-# The unigram model cannot spell `</s>`, so the tokenizers library would read that text as the end token.
-@pytest.mark.parametrize("model_type", ["word", "unigram"])
-def test_a_tokenizer_that_cannot_be_reproduced_is_refused(tmp_path, model_type):
-    ours = brought(model_type=model_type)
-    write_tokenizer(ours, tmp_path, 100)
+def test_a_unigram_model_is_refused(tmp_path):
     with pytest.raises(InputError, match="--without-tokenizer"):
+        write_tokenizer(brought(model_type="unigram"), tmp_path, 100)
+
+
+def test_the_check_notices_an_end_token_read_from_text(tmp_path):
+    ours, config = KINDS["ours"](), tmp_path / "tokenizer_config.json"
+    write_tokenizer(ours, tmp_path, 100)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"split_special_tokens": False}))
+    with pytest.raises(InputError, match="ids differ"):
         check_tokenizer(ours, tmp_path)
