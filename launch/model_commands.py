@@ -204,9 +204,12 @@ def import_model(
     ] = None,
 ) -> None:
     """Turn Hugging Face Llama weights into a checkpoint to train from."""
+    from normstack.analysis.hugging_face.llama_source import fetch
     from normstack.analysis.new_folder import new_folder
 
     with new_folder(out) as draft:
+        fetch(source, revision, ["config.json"])  # a wrong name is refused before the slow imports
+
         from normstack.analysis.hugging_face.importing import START_CONFIG, import_llama
 
         model = import_llama(source, revision, draft, out.expanduser().absolute())

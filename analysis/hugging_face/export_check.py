@@ -1,7 +1,7 @@
 """Loads an export as its users will, and compares it with our own model and tokenizer."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,23 @@ HARD_TEXTS = (
     "<s>a</s><unk> <pad><|endoftext|> <0x41> [EOS]",
     "a \u2581literal\u2581\u2581 mark",
 )
+
+
+class Comparison(NamedTuple):
+    subject: str
+    miss: float
+    largest: float
+
+    @classmethod
+    def of(cls, subject: str, found: Tensor, expected: Tensor) -> "Comparison":
+        return cls(subject, (found - expected).abs().max().item(), expected.abs().max().item())
+
+    @property
+    def holds(self) -> bool:
+        return self.miss <= TOLERANCE * max(1.0, self.largest)  # rounding is in proportion to size
+
+    def __str__(self) -> str:
+        return f"{self.subject} by at most {self.miss:.1e}; the largest logit is {self.largest:.3g}."
 
 
 def check_tokenizer(ours: Tokenizer, folder: Path) -> str:
@@ -51,12 +68,28 @@ def check_model(ours: LanguageModel, folder: Path, seq_len: int) -> list[str]:
     # An export's attention is plainly causal, which a document mask equals only within a document.
     if (end := ours.decoder.blueprint.document_end) is not None:
         tokens[tokens == end] = (end + 1) % ours.vocab_size
+    comparisons = _compare(ours, theirs, tokens)
+    lines = [str(comparison) for comparison in comparisons]
+    if not all(comparison.holds for comparison in comparisons):
+        # Hundreds of blocks can amplify fp32's rounding. In fp64 that vanishes, and a fault does not.
+        comparisons = _compare(ours.double(), theirs.double(), tokens)
+        lines += [f"In fp64: {comparison}" for comparison in comparisons]
+    if not all(comparison.holds for comparison in comparisons):
+        raise RunError(
+            "\n  ".join([f"the export failed its check at {TOLERANCE:.0e}, and is not kept.", *lines])
+        )
+    return lines
+
+
+def _compare(ours: LanguageModel, theirs: Any, tokens: Tensor) -> list[Comparison]:
     expected = ours(tokens)
     if not expected.isfinite().all():
         raise InputError("This checkpoint's logits are not finite. Name an earlier one.")
     return [
-        _compare("Logits match normstack's", theirs(tokens).logits, expected),
-        _compare("Cached, left-padded generation matches uncached", *_generate_twice(theirs, tokens)),
+        Comparison.of("Logits differ from normstack's", theirs(tokens).logits, expected),
+        Comparison.of(
+            "Cached, left-padded generation differs from uncached", *_generate_twice(theirs, tokens)
+        ),
     ]
 
 
@@ -76,13 +109,3 @@ def _generate_twice(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
     rows = cached.sequences[0, PADDING:-1], cached.sequences[1, :-1]
     uncached = [model(row[None], use_cache=False).logits[0, -NEW_TOKENS:] for row in rows]
     return torch.stack(cached.logits, 1), torch.stack(uncached)
-
-
-def _compare(claim: str, found: Tensor, expected: Tensor) -> str:
-    miss, largest = (found - expected).abs().max().item(), expected.abs().max().item()
-    if not miss <= TOLERANCE * max(1.0, largest):  # fp32 rounds in proportion to size
-        raise RunError(
-            f'the export failed its check, and is not kept. "{claim}" is off by {miss:.1e}, '
-            f"where the largest logit is {largest:.3g}."
-        )
-    return f"{claim} to {miss:.1e}; the largest logit is {largest:.3g}."

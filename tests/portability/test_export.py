@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from normstack.analysis.hugging_face.export_check import check_model
 from normstack.analysis.new_folder import new_folder
@@ -95,6 +95,12 @@ def test_the_check_notices_a_lost_rope_base(save):
         check_model(model_of(run), config.parent, SEQ_LEN)
 
 
+def test_rounding_alone_does_not_fail_the_check(save, monkeypatch):
+    monkeypatch.setattr("normstack.analysis.hugging_face.export_check.TOLERANCE", 1e-7)
+    run = save(scheme="post", layers=12)
+    assert check_model(model_of(run), export(run), SEQ_LEN)[-1].startswith("In fp64")
+
+
 def test_a_plugin_that_needs_another_library_is_refused(save, plugin, tmp_path):
     file = plugin(f"import numpy\n{PLUGIN}")
     run = save(scheme="twice", plugins=[file])
@@ -116,8 +122,9 @@ def test_nothing_is_overwritten(tmp_path):
     assert [*tmp_path.iterdir()] == [out] and (out / "notes").read_text() == "theirs"
 
 
-def test_the_export_in_the_docs_and_the_harness(save, tmp_path, monkeypatch, capsys):
-    run = save("runs/demo")
+def test_the_export_in_the_docs_and_the_harness(tiny_config, tmp_path, monkeypatch, capsys):
+    run = tmp_path / "runs" / "demo"  # trained, since a random model emits no valid text
+    commands.run("train", tiny_config, f"run.dir={run}", "train.steps=40", "optim.lr=3e-2", "model.layers=2")
     (arguments,) = (line for line in example_commands("hugging-face.md") if line[0] == "export")
     output = commands.run(*arguments, before=partial(os.chdir, tmp_path))
     assert len(output.splitlines()) == 5, "a library has spoken"
@@ -139,7 +146,6 @@ def test_the_export_in_the_docs_and_the_harness(save, tmp_path, monkeypatch, cap
     subprocess.run([sys.executable, "-m", "lm_eval", *arguments, *options], env=offline(tmp_path), check=True)
 
     model, tokenizer = model_of(run), load_tokenizer(run)
-    decode = AutoTokenizer.from_pretrained("exports/demo", trust_remote_code=True).decode
     scored, generated = (
         commands.lines(next(Path("results").rglob(f"samples_{kind}*")))
         for kind in ("loglikelihood", "generate_until")
@@ -151,5 +157,5 @@ def test_the_export_in_the_docs_and_the_harness(save, tmp_path, monkeypatch, cap
         assert float(score["resps"][0][0][0]) == pytest.approx(expected, abs=1e-4)
         for _ in range(8):
             context.append(model(torch.tensor([context]))[0, -1].argmax().item())
-        # A random model emits invalid UTF-8, which the two libraries replace differently.
-        assert text["resps"][0][0] == decode(context[-8:]) and decode(context[-8:]).strip("\ufffd")
+        assert text["resps"][0][0] == tokenizer.decode(context[-8:])
+        assert len(set(context[-8:])) > 2, "the text should be one that a wrong mask would change"
