@@ -6,5 +6,5 @@ optim: {warmup_steps: 40}
 sweep:
   vary:
     - optim.lr: [0.01, 0.003]
-      model.scheme: [pre, keel, deepnorm, post, siamese, sandwich, hybrid, hybrid_star, span, mix_ln, residual,
-                     olmo2, ln_scaling, sub_ln, learned, hyper]
+      model.scheme: [pre, keel, deepnorm, post, hybrid, hybrid_star, span, olmo2, learned, sub_ln, sandwich,
+                     mix_ln, residual, ln_scaling, siamese, hyper]

@@ -7,8 +7,13 @@ from normstack.model.schemes import BUILT_IN, check_scheme
 VOCAB_SIZE = 8192
 
 
+def check(config):
+    if not config.plugins:  # they would stay registered in this process
+        check_scheme(config.model)
+
+
 def load(source, *overrides):
-    return load_sweep(str(source), overrides, lambda _: VOCAB_SIZE, lambda config: check_scheme(config.model))
+    return load_sweep(str(source), overrides, lambda _: VOCAB_SIZE, check)
 
 
 @pytest.fixture
