@@ -11,12 +11,18 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["normstack", "normstack.*"]),
-    package_data={"normstack.configs": ["presets/*.yaml"], "normstack.launch": ["examples/*"]},
+    package_data={
+        "normstack.configs": ["presets/*.yaml", "sweeps/*.yaml"],
+        "normstack.analysis.report": ["*.html"],
+        "normstack.launch": ["examples/*"],
+    },
     entry_points={"console_scripts": ["normstack = normstack.launch.cli:main"]},
     install_requires=[
         "backports.zstd>=1.0; python_version < '3.14'",
         "deepspeed>=0.20.4,<0.21",  # parallel/zero.py relies on this minor version's internals
         "filelock>=3.13",
+        "huggingface_hub>=1",
+        "jinja2>=3.1",
         "matplotlib>=3.8",
         "megatron-core>=0.16",
         "numpy>=1.26",
@@ -31,10 +37,11 @@ setup(
         "tensorboard>=2.20",
         "tokenizers>=0.22,<1",  # 1.0 has another interface, and transformers excludes it
         "torch>=2.11",
+        "transformers>=5",
         "typer>=0.15",
     ],
     extras_require={
         # CUDA builds of torch bring their own Triton; CPU builds need it for the kernel tests.
-        "dev": ["mypy", "pytest", "ruff", "triton>=3.6; sys_platform == 'linux'"],
+        "dev": ["lm-eval[hf]>=0.4.13", "mypy", "pytest", "ruff", "triton>=3.6; sys_platform == 'linux'"],
     },
 )

@@ -25,9 +25,12 @@ from normstack.parallel.layers import weighted_modules
 
 # Assumptions, not measurements.
 SHARE_OF_PEAK = 0.5
-LAUNCH_SECONDS_PER_BLOCK = 1.5e-3
 NETWORK_BYTES_PER_SECOND = 50e9
 RECOMPUTE_TIME = {"none": 1.0, "selective": 1.1, "full": 4 / 3}
+
+# The host's milliseconds for a block's forward and backward, timed on tiny tensors. A GPU cannot be faster.
+HOST_MS = {"none": 2.1, "selective": 8.4, "full": 4.4}
+HOST_MS_FOR_ZERO = {1: 0.0, 2: 0.3, 3: 4.5}
 
 # DeepSpeed's buffers, in elements.
 STAGE_3_GROUP = 1_000_000_000
@@ -92,7 +95,7 @@ class Estimator:
             during_update = bucket + scratch
         else:
             held += size * min(weights, BUCKET_ELEMENTS)
-            during_backward += 4 * min(weights, BUCKET_ELEMENTS) + size * min(weights, STAGE_3_GROUP)
+            during_backward += 4 * min(weights, BUCKET_ELEMENTS) + size * min(weights, BUCKET_ELEMENTS)
             during_update = 0 if parallel.offload else 4 * min(share, STAGE_3_GROUP)
 
         counted, blocks = self._counted(config), sum(map(len, stages))
@@ -122,11 +125,11 @@ class Estimator:
             return cluster.device.link_gb_per_s * 1e9 if within_node else NETWORK_BYTES_PER_SECOND
 
         size, flops = self.dtype.itemsize, block_flops(model, seq_len) * tokens / layout.tensor
-        block_seconds = max(flops / (cluster.device.tflops * 1e12 * SHARE_OF_PEAK), LAUNCH_SECONDS_PER_BLOCK)
-        micro_seconds = (
-            sum(loads[busiest :: layout.pipeline]) * block_seconds * RECOMPUTE_TIME[config.train.recompute]
-        )
-        reductions = sum(map(len, stages)) * (4 if config.train.recompute == "none" else 6)
+        recompute = config.train.recompute
+        device_seconds = RECOMPUTE_TIME[recompute] * flops / (cluster.device.tflops * 1e12 * SHARE_OF_PEAK)
+        host_seconds = (HOST_MS[recompute] + HOST_MS_FOR_ZERO[parallel.zero]) / 1e3
+        micro_seconds = sum(loads[busiest :: layout.pipeline]) * max(device_seconds, host_seconds)
+        reductions = sum(map(len, stages)) * (4 if recompute == "none" else 6)
         tensor_bytes = reductions * 2 * _sent(layout.tensor) * tokens * model.width * size
         borders = 2 * len(stages) if layout.pipeline > 1 else 0
         pipeline_bytes = borders * layout.micro_batch * self._border_bytes(config)

@@ -28,7 +28,7 @@ class RunConfig(Section):
     seed: Whole = Field(default=0, lt=2**63)
     """Decides the initial weights and the order of the samples."""
     start_from: AbsolutePath | None = None
-    """Another run's `checkpoints/step-N` folder. A run with no checkpoint of its own continues from there."""
+    """The `checkpoints/step-N` folder of another run or an import, used until this run has its own."""
 
 
 class ModelConfig(Section):

@@ -20,6 +20,7 @@ class Attention(nn.Module):
         self.local_heads = [count // group.size for count in heads.values()]
         sizes = {f"{name}.{part}_proj.weight": count * model.head_size for part, count in heads.items()}
         self.qkv = ColumnLinear(model.width, sizes, group)
+        self.rotate = Positions.rotate  # the fast path puts a compiled one here
         self.head_norms = nn.ModuleDict()
         for part, count in heads.items():
             if part in scheme.joint_norms + scheme.head_norms + ("qk" if model.qk_norm else ""):
@@ -35,7 +36,11 @@ class Attention(nn.Module):
             self._normalise(part, heads).unflatten(0, (-1, positions.seq_len))
             for part, heads in zip("qkv", projected, strict=True)
         )
-        q, k, v = (heads.transpose(1, 2) for heads in (positions.rotate(q), positions.rotate(k), v))
+        if not self.head_norms:
+            v = v.contiguous()  # or backward would keep the unrotated q and k, which share its memory
+        q, k, v = (
+            heads.transpose(1, 2) for heads in (self.rotate(positions, q), self.rotate(positions, k), v)
+        )
         if positions.remember:
             k, v = positions.remember(k, v)
         queries_per_key = q.shape[1] // k.shape[1]

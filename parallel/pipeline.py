@@ -24,7 +24,7 @@ class Pipeline:
         device, count = streams[0].device, len(modules) * group.size()
         dist.all_reduce(torch.zeros(1, device=device), group=group)  # NCCL wants a collective before sends
         loss = torch.zeros((), device=device, requires_grad=True)
-        stages = [
+        stages = self._stages = [
             PipelineStage(
                 module,
                 index,
@@ -50,9 +50,18 @@ class Pipeline:
     def run(self, tokens: Tensor, targets: Tensor) -> list[Tensor]:
         """The scaled losses, on the last rank. Backward runs too where gradients are enabled."""
         losses: list[Tensor] = []
+        if torch.is_grad_enabled():
+            self._ask_for_stream_gradients()
         run = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
         run(tokens=tokens, targets=targets, target=targets, losses=losses, return_outputs=False)
         return losses
+
+    def _ask_for_stream_gradients(self) -> None:
+        """torch 2.11 does so only as it makes the receive buffers, and not if an evaluation comes first."""
+        for stage in self._stages:
+            for received in (each for batch in stage.args_recv_info.values() for each in batch):
+                if (buffer := getattr(received, "buffer", None)) is not None:
+                    buffer.requires_grad_()
 
 
 def stage_indices(group: ProcessGroup, stages_per_rank: int) -> range:

@@ -30,7 +30,8 @@ def fill(engine: ZeroEngine, kinds: Sequence[str], value_of: Callable[[Weighted,
             mine = {module: value_of(module, kind) for module, owner in turn if owner == data.rank()}
             for module, owner in turn:
                 value = mine[module].to(engine.device) if module in mine else _blank(module, engine)
-                dist.broadcast(value, group=data, group_src=owner)
+                if data.size() > 1:
+                    dist.broadcast(value, group=data, group_src=owner)
                 engine.write(module, value, kind)
 
 

@@ -6,11 +6,11 @@ import itertools
 import math
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn import functional
 
 from normstack.configs.layout import BUCKET_ELEMENTS
 from normstack.configs.schema import Config
@@ -48,7 +48,12 @@ class ZeroEngine:
                 tensor_model_parallel=module.is_split, ds_pipe_replicated=module.is_copy
             )
         settings = _settings(config, dtype, sum(module.weight.numel() for module in self.modules))
-        with contextlib.redirect_stdout(io.StringIO()):
+        # The check is quadratic in the depth, and the broadcast would send values that mean nothing yet.
+        skipped = dict.fromkeys(("_check_for_duplicates", "_broadcast_model"), mock.DEFAULT)
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            mock.patch.multiple(deepspeed.DeepSpeedEngine, **skipped),
+        ):
             deepspeed.init_distributed(dist.get_backend())
             if self.stage == 3:
                 deepspeed.zero.Init(
@@ -116,20 +121,33 @@ class ZeroEngine:
             # The copies lie at different places in DeepSpeed's buckets, so its sums would round differently.
             dist.all_reduce(gradient.div_(self.groups.data.size()), group=self.groups.data)
 
+    @torch.no_grad()
     def read(self, module: Weighted, kind: str = WEIGHT) -> Tensor:
         """One parameter's fp32 master or moment. All data-parallel ranks must call this."""
-        if kind == WEIGHT:
-            return deepspeed.utils.safe_get_full_fp32_param(module.weight)
-        return deepspeed.utils.safe_get_full_optimizer_state(module.weight, kind)
+        value = torch.zeros(module.shape, device=self.device)
+        part, held = self._my_part(module, kind, value)
+        part.copy_(held[: len(part)])
+        if self.groups.data.size() > 1:
+            dist.all_reduce(value, group=self.groups.data)
+        return value
+
+    def _my_part(self, module: Weighted, kind: str, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The elements of `value` that this rank keeps, and where it keeps them, with any padding after."""
+        flat, start, place = self.locate(module)
+        held = (
+            value.new_empty(0)
+            if flat is None
+            else flat
+            if kind == WEIGHT
+            else self.optimizer.state[flat][kind]
+        )
+        return value.view(-1)[start : start + place.stop - place.start], held[place]
 
     @torch.no_grad()
     def write(self, module: Weighted, value: Tensor, kind: str = WEIGHT) -> None:
         """The reverse of `read`. All data-parallel ranks must call this, with the same value."""
-        flat, start, place = self.locate(module)
-        if flat is not None:
-            target = (flat if kind == WEIGHT else self.optimizer.state[flat][kind])[place]
-            share = value.flatten()[start : start + len(target)]
-            target.copy_(functional.pad(share, (0, len(target) - len(share))))
+        part, held = self._my_part(module, kind, value)
+        held.zero_()[: len(part)].copy_(part)
         if kind == WEIGHT:
             with deepspeed.zero.GatheredParameters(module.weight, modifier_rank=0, enabled=self.stage == 3):
                 module.weight.copy_(value)
@@ -141,7 +159,7 @@ class ZeroEngine:
             index, first, count = self._engine.optimizer.grad_position[weight.ds_id]
             return self.flat_masters[index], self.groups.data.rank() * count, slice(first, first + count)
         if (mapping := weight._hp_mapping) is None:
-            return None, 0, slice(0)
+            return None, 0, slice(0, 0)
         address = mapping.hp_fragment_address
         place = slice(address.start, address.start + address.numel)
         return self.flat_masters[mapping.param_group_index], mapping.lp_fragment_address.start, place
@@ -191,6 +209,8 @@ def _settings(config: Config, dtype: torch.dtype, parameters: int) -> dict[str, 
         "stage": config.parallel.zero,
         "reduce_bucket_size": min(parameters, BUCKET_ELEMENTS),
         "overlap_comm": False,
+        "stage3_prefetch_bucket_size": min(parameters, BUCKET_ELEMENTS),
+        "stage3_max_reuse_distance": 0,  # looking ahead for reuse is quadratic in the depth
     }
     if config.parallel.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}

@@ -29,6 +29,7 @@ def fuse(blocks: Sequence[Block], device: torch.device) -> None:
     if device.type == "cuda":
         _PROCESS_WIDE.enter_context(sdpa_kernel(ATTENTION_ORDER, set_priority=True))
     for block in blocks:
+        block.attention.rotate = compiled(block.attention.rotate)
         block.ffn.activation = compiled(block.ffn.activation)
 
 

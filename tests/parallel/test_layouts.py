@@ -21,7 +21,7 @@ OPTIONS = [
         "parallel.tensor=2",
         "parallel.tensor=2 parallel.sequence=true",
         "parallel.pipeline=2",
-        "parallel.pipeline=2 parallel.interleave=2 parallel.tensor=2 parallel.sequence=true",
+        "parallel.pipeline=2 parallel.interleave=2",
     ],
     [f"parallel.zero={zero}" for zero in (1, 2, 3, "2 parallel.offload=true", "3 parallel.offload=true")],
     [f"train.recompute={mode}" for mode in ("none", "selective", "full")],
@@ -74,7 +74,15 @@ CASES = {
         f"{CUBE} model.tie_embeddings=true train.precision=bf16 train.fast_path=true",
         "parallel.tensor=8 parallel.sequence=true train.precision=fp32",
     ],
-    4: cover_all_pairs(),
+    4: [
+        f"{CUBE} parallel.interleave=2 parallel.sequence=true model.scheme=residual train.precision=fp32",
+        "parallel.tensor=2 optim.name=muon model.kv_heads=1 train.precision=fp32",
+        *(
+            f"parallel.tensor=2 parallel.sequence=true model.scheme=hybrid {zero} train.precision={kind}"
+            for zero, kind in zip(OPTIONS[3], ("bf16", "fp32", "fp32", "bf16", "bf16"), strict=True)
+        ),
+    ],
+    2: cover_all_pairs(),
     3: [
         "parallel.pipeline=3 parallel.interleave=2 model.tie_embeddings=true train.precision=fp32",
         "parallel.tensor=3 parallel.sequence=true train.precision=fp32",
