@@ -18,12 +18,12 @@ from normstack.training.trainer import Trainer
 
 
 class Reference:
-    def __init__(self, trainer: Trainer) -> None:
-        """Takes the trainer's settings, and none of its state."""
+    def __init__(self, trainer: Trainer, exact: bool = False) -> None:
+        """Takes the trainer's settings and none of its state. `exact` computes in fp64."""
         self.optim, self.device, self.dtype = trainer.config.optim, trainer.world.device, trainer.dtype
         blueprint = replace(trainer.blueprint, group=TensorGroup(), add_norm=plain.add_norm, recompute="none")
         self.masters = initialised_decoder(blueprint, trainer.config.run.seed).to(self.device)
-        self.working = copy.deepcopy(self.masters).to(self.dtype)
+        self.working = copy.deepcopy(self.masters).to(torch.float64 if exact else self.dtype)
         optim, modules = self.optim, weighted_modules(self.masters)
         self.muon_momenta = {
             module: torch.zeros_like(module.weight)
@@ -40,7 +40,9 @@ class Reference:
     def step(self, batch: np.ndarray) -> tuple[float, float]:
         """The loss and the gradient norm."""
         sequences = torch.from_numpy(batch).to(self.device)
-        self.working.load_state_dict(self.masters.state_dict())
+        self.working.load_state_dict(
+            {name: w.to(self.dtype) for name, w in self.masters.state_dict().items()}
+        )
         loss = self.working(tokens=sequences[:, :-1], targets=sequences[:, 1:]) / sequences[:, 1:].numel()
         gradients = torch.autograd.grad(loss, list(self.working.parameters()))
         for master, gradient in zip(self.masters.parameters(), gradients, strict=True):

@@ -20,6 +20,7 @@ VOCAB_SIZE = 203  # a prime, so that every tensor-parallel size needs padding ro
 EOS_ID = 1
 STEPS = 3
 FEW_NUMBERS = 8
+NOISE_MARGIN = 3
 LIMITS = {
     torch.float32: {"loss": 1e-5, "gradient norm": 1e-5, "gradient": 1e-5, "update": 1e-3, "weights": 1e-5},
     torch.bfloat16: {"loss": 2e-3, "gradient norm": 1e-2, "gradient": 5e-2, "update": 0.15},
@@ -79,41 +80,52 @@ def compare(config: Config, world: World) -> dict[str, Difference]:
     """The worst relative differences over all ranks."""
     trainer = Trainer(config, VOCAB_SIZE, EOS_ID, world)
     trainer.initialise()
-    reference = Reference(trainer)
+    reference, exact, limits = Reference(trainer), Reference(trainer, exact=True), LIMITS[trainer.dtype]
     initial = {name: value.clone() for name, value in reference.tensors(WEIGHT).items()}
-    found = {"initial weights": [_worst_tensor(trainer, WEIGHT, initial)]}
+    # Gains are stored as offsets from 1.
+    weight_sizes = _norms({name: value + (value.dim() < 2) for name, value in initial.items()})
+    found = {"initial weights": [_worst_tensor(trainer, WEIGHT, initial, weight_sizes)]}
+
+    def worst_change(kind: str, start: dict[str, Tensor], limit: float) -> tuple[float, str]:
+        expected, true = reference.tensors(kind), exact.tensors(kind)
+        sizes = _norms({name: value - start.get(name, 0) for name, value in expected.items()})
+        noise = _norms({name: value - true[name] for name, value in expected.items()})
+        # Where terms cancel, one process is itself further from the truth than the limit allows.
+        sizes = {name: max(size, NOISE_MARGIN * noise[name] / limit) for name, size in sizes.items()}
+        return _worst_tensor(trainer, kind, expected, sizes)
+
     for step in range(1, STEPS + 1):
         batch = random_batch(config, step)
         loss, norm = trainer.accumulate(batch[trainer.rows]), trainer.update(config.optim.lr)
         expected_loss, expected_norm = reference.step(batch)
+        exact.step(batch)
         found.setdefault("loss", []).append((_relative(loss, expected_loss), f"step {step}"))
         found.setdefault("gradient norm", []).append((_relative(norm, expected_norm), f"step {step}"))
         if step == 1:
-            # Adam's first moment is now the gradient times a constant, exactly as the optimizer got it.
-            found["gradient"] = [_worst_tensor(trainer, MOMENTS[0], reference.tensors(MOMENTS[0]))]
-    found["update"] = [_worst_tensor(trainer, WEIGHT, reference.tensors(WEIGHT), initial)]
-    if trainer.dtype == torch.float32:
-        found["weights"] = [_worst_tensor(trainer, WEIGHT, reference.tensors(WEIGHT))]
+            # The first moment is now the gradient times a constant, exactly as the optimizer got it.
+            found["gradient"] = [worst_change(MOMENTS[0], {}, limits["gradient"])]
+    found["update"] = [worst_change(WEIGHT, initial, limits["update"])]
+    if "weights" in limits:
+        found["weights"] = [_worst_tensor(trainer, WEIGHT, reference.tensors(WEIGHT), weight_sizes)]
     found["replicas"] = [replica_gap(trainer.engine)]
     trainer.engine.close()
-    ranks, limits = world.collect(found), LIMITS[trainer.dtype]
+    ranks = world.collect(found)
     return {
         name: Difference(*max(max(rank[name]) for rank in ranks), limit=limits.get(name, 0.0))
         for name in found
     }
 
 
-def _worst_tensor(
-    trainer: Trainer, kind: str, expected: dict[str, Tensor], initial: dict[str, Tensor] | None = None
-) -> tuple[float, str]:
-    """Relative to each whole tensor's norm or, given `initial`, to how far it has moved."""
-    sizes = {}
-    for name, whole in expected.items():
-        is_gain = kind == WEIGHT and whole.dim() < 2  # stored as an offset from 1
-        sizes[name] = (whole - initial[name] if initial else whole + is_gain).norm().item()
+def _norms(tensors: dict[str, Tensor]) -> dict[str, float]:
+    norms = {name: value.norm().item() for name, value in tensors.items()}
     # One or two numbers can cancel to almost nothing by chance, so such tensors share a yardstick.
-    few = [name for name, whole in expected.items() if whole.numel() < FEW_NUMBERS]
-    sizes |= dict.fromkeys(few, math.hypot(*(sizes[name] for name in few)))
+    few = [name for name, value in tensors.items() if value.numel() < FEW_NUMBERS]
+    return norms | dict.fromkeys(few, math.hypot(*(norms[name] for name in few)))
+
+
+def _worst_tensor(
+    trainer: Trainer, kind: str, expected: dict[str, Tensor], sizes: dict[str, float]
+) -> tuple[float, str]:
     worst = (0.0, "")
     for module in trainer.engine.modules:
         value = trainer.engine.read(module, kind)
