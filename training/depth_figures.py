@@ -85,8 +85,8 @@ class Scale:
         axes.set_ylim(self.low - room, self.high + room)
 
 
-def label_blocks(axes: Axes, blocks: int) -> None:
-    axes.set_xlim(-0.5, blocks - 0.5)
+def label_blocks(axes: Axes, blocks: int, margin: float = 0.015) -> None:
+    axes.set_xlim(-0.5 - margin * blocks, blocks - 0.5 + margin * blocks)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
 
 
@@ -99,7 +99,7 @@ def heat_map(axes: Axes, history: History, scale: Scale) -> AxesImage:
     axes.set_yticks(rows, [f"{history.steps[row]:,}" for row in rows])
     axes.set_ylim(len(values) - 0.5, -0.5)
     axes.set_frame_on(False)  # it would cover the first and last of 1,000 blocks
-    label_blocks(axes, values.shape[1])
+    label_blocks(axes, values.shape[1], margin=0)
     return image
 
 

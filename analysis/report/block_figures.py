@@ -9,6 +9,7 @@ from normstack.analysis.report.runs import Run
 from normstack.analysis.report.style import Exhibit, legend, line_style, panels, wrapped
 from normstack.training.depth_figures import (
     MEASURES,
+    MOST_DECADES,
     History,
     Scale,
     colour_bar,
@@ -54,7 +55,10 @@ def profiles(runs: Mapping[str, Inside]) -> Exhibit | None:
     scale.label(updates)
     updates.set(title="Model update", xlabel="step")
     legend(figure, entries)
-    caption = "At the last measurement of each variant's best run. Of several streams, the first is drawn."
+    caption = (
+        "At the last measurement of each variant's best run. Of several streams, the first is drawn. "
+        f"A logarithmic axis has {MOST_DECADES} decades at most, and lower values lie on its floor."
+    )
     return Exhibit("profiles", "Depth profiles", caption, figure)
 
 

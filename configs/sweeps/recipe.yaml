@@ -11,4 +11,4 @@ sweep:
     - {model.scheme: pre, optim.name: adamw, model.constants.std: 0.11, optim.lr: [0.01, 0.003]}
     - {model.scheme: siamese, optim.name: muon, optim.lr: 0.01, train.steps: 70, optim.warmup_steps: 14}
     - {model.scheme: pre, optim.name: adamw, optim.lr: 0.0015}
-    - {model.scheme: siamese, optim.name: muon, optim.lr: 0.01, train.steps: 100, optim.warmup_steps: 20}
+    - {model.scheme: [siamese, keel], optim.name: muon, optim.lr: 0.01, train.steps: 100, optim.warmup_steps: 20}

@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from normstack.analysis.report.comparison import Comparison
+from normstack.analysis.report.runs import read_runs
 from normstack.launch.sweep_local import slots
 from tests.commands import lines, run, start
 
@@ -115,3 +117,12 @@ def test_the_shipped_plugin_only_leaves_out_gains(tiny_corpus, tmp_path):
         )
         assert gainless["loss"] == pytest.approx(plain["loss"], rel=1e-6)
         assert gainless["grad_norm"] < plain["grad_norm"]
+
+
+def test_a_ramp_to_an_absurd_rate_finds_a_limit(swept, tmp_path):
+    settings = ["sweep.vary={optim.lr: 6}", "sweep.max_lr_test=true", "train.steps=12"]
+    run(*swept[0][:2], f"run.dir={tmp_path}", *settings)
+    ((ramp, limit),) = Comparison(*read_runs([tmp_path])).limits.items()
+    assert ramp.metrics["lr"][:3] == pytest.approx([0.5, 1.0, 1.5])
+    assert limit.ending == "spike"
+    assert 0 < limit.lr < 6
