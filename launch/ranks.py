@@ -1,7 +1,9 @@
 """Runs a job's work on each rank: under torchrun or srun, alone, or on local ranks started here."""
 
 import os
+import shutil
 import sys
+import sysconfig
 import time
 import traceback
 import warnings
@@ -43,9 +45,7 @@ def count_ranks(config: Config) -> int:
     ranks = stated_ranks(config) or _gpus() or 1
     plan_layout(config, ranks)
     # srun may show each task its own GPU only, so there the count says nothing.
-    needed = (
-        ranks if placement is None else placement.local_rank + 1 if placement.launcher == "torchrun" else 1
-    )
+    needed = ranks if placement is None else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if 0 < _gpus() < needed and not os.environ.get("NORMSTACK_SHARE_GPU"):
         raise SettingError(
             "launch.procs",
@@ -54,6 +54,14 @@ def count_ranks(config: Config) -> int:
         )
     if config.train.kernels == "fused" and not _gpus() and not os.environ.get("TRITON_INTERPRET"):
         raise SettingError("train.kernels", "fused needs a GPU. Use train.kernels=auto.")
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    if config.train.kernels != "plain" and _gpus() and not (has_compiler and has_headers):
+        raise SettingError(
+            "train.kernels",
+            "Triton builds its launcher with a C compiler and Python's headers. Install gcc and python3-dev, "
+            "or use train.kernels=plain.",
+        )
     return ranks
 
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -23,6 +24,8 @@ def supervise(target: Callable[..., object], jobs: Sequence[tuple[Any, ...]], st
     context: Any = multiprocessing.get_context(start_method)
     ranks = [context.Process(target=_run_until_orphaned, args=(target, job)) for job in jobs]
     sys.stdout.flush()
+    if start_method == "spawn":
+        resource_tracker.ensure_running()  # starting it later would unblock the signals
     try:
         for process in ranks:
             # A rank unblocks these once it has its handlers.

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
+from unittest import mock
 
 from torch.distributed import ProcessGroup
 
 from normstack.configs.layout import Layout
 from normstack.parallel.libraries import parallel_state
 from normstack.parallel.world import World
+
+_create_group = parallel_state.create_group
+_gloo_groups: dict[tuple[int, ...], ProcessGroup] = {}
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,24 @@ def create_groups(layout: Layout, world: World) -> Groups:
     ):
         parallel_state.destroy_model_parallel()
         minutes = ceil(world.timeout.total_seconds() / 60)
-        parallel_state.initialize_model_parallel(
-            *wanted, create_gloo_process_groups=False, distributed_timeout_minutes=minutes
-        )
+        create = _create_group if world.device.type == "cuda" else _shared_group
+        with mock.patch.object(parallel_state, "create_group", create):
+            parallel_state.initialize_model_parallel(
+                *wanted, create_gloo_process_groups=False, distributed_timeout_minutes=minutes
+            )
     return Groups(
         parallel_state.get_tensor_model_parallel_group(),
         parallel_state.get_pipeline_model_parallel_group(),
         parallel_state.get_data_parallel_group(),
         parallel_state.get_embedding_group(check_initialized=False),
     )
+
+
+def _shared_group(ranks: list[int], *arguments: Any, **options: Any) -> ProcessGroup:
+    """Megatron asks for twenty groups, mostly of the same ranks, and each gloo group keeps a thread busy."""
+    if tuple(ranks) not in _gloo_groups:
+        _gloo_groups[tuple(ranks)] = _create_group(ranks, *arguments, **options)
+    return _gloo_groups[tuple(ranks)]
 
 
 class GroupsForDeepSpeed:

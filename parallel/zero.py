@@ -210,6 +210,8 @@ def _settings(config: Config, dtype: torch.dtype, parameters: int) -> dict[str, 
         "reduce_bucket_size": min(parameters, BUCKET_ELEMENTS),
         "overlap_comm": False,
         "stage3_prefetch_bucket_size": min(parameters, BUCKET_ELEMENTS),
+        "stage3_max_live_parameters": BUCKET_ELEMENTS,  # or prefetching gathers up to 1e9 of them
+        "stage3_param_persistence_threshold": config.model.width,  # gains stay whole, matrices do not
         "stage3_max_reuse_distance": 0,  # looking ahead for reuse is quadratic in the depth
     }
     if config.parallel.offload:

@@ -67,6 +67,11 @@ def check_branch(config: Config, corpus: Corpus | None, manifest: dict[str, Any]
         raise SettingError(
             "run.start_from", f"that checkpoint holds another model: {', '.join(changed.values())}."
         )
+    if config.train.steps <= (step := manifest["step"]):
+        problem = (
+            f"counts the {step:,} steps that {config.run.start_from} has behind it. Give more than that."
+        )
+        raise SettingError("train.steps", problem)
     if corpus:
         now = describe_run(config, corpus)
         tokenizers = {now["tokenizer"], manifest["tokenizer"]} - {None}

@@ -37,7 +37,15 @@ class RunFolder:
         """Refuse a folder in which a run would overwrite somebody's files."""
         if self.read_record() or any(self.checkpoints.glob("step-*/manifest.sha256")):
             return
-        ours = (self.config, self.metrics, self.diagnostics, self.tensorboard, self.checkpoints)
+        ours = [
+            self.config,
+            self.metrics,
+            self.diagnostics,
+            self.first_output,
+            self.tensorboard,
+            self.checkpoints,
+        ]
+        ours += self.path.glob("tokenizer*")
         if taken := [path.name for path in ours if path.exists()]:
             raise SettingError(
                 "run.dir", f"{self.path} holds {taken[0]}, but is not a run. Choose another folder."

@@ -1,6 +1,7 @@
 """Accumulation, weight decay, dropped updates and saved state, at every ZeRO stage."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -78,8 +79,24 @@ def decay_and_small_steps(world):
     }
 
 
+def gathered_after_forward(world):
+    from normstack.parallel import zero
+
+    with mock.patch.object(zero, "BUCKET_ELEMENTS", 5000):
+        trainer = create(world, "parallel.zero=3 model.layers=12 model.width=32")
+    # Listed now: during forward, merely naming `module.weight` gathers it.
+    gathered, weights = [], [module.weight for module in trainer.engine.modules]
+    trainer.stages[0].merge.register_forward_hook(
+        lambda *_: gathered.append(sum(weight.numel() for weight in weights))
+    )
+    for _ in range(3):  # prefetching begins at the second step
+        trainer.accumulate(batch(trainer))
+        trainer.update(1e-3)
+    return max(gathered) / sum(math.prod(module.shape) for module in trainer.engine.modules)
+
+
 def measure(world):
-    found = {"decay": decay_and_small_steps(world)}
+    found = {"decay": decay_and_small_steps(world), "gathered": gathered_after_forward(world)}
     for settings in ENGINES + PIPELINES:
         found["dropped", settings] = dropped_updates(world, settings)
         if "bf16" in settings:
@@ -113,3 +130,7 @@ def test_a_dropped_update_leaves_no_trace(found, settings):
 
 def test_decay_moves_the_masters_of_matrices_only(found):
     assert sorted(found["decay"]) == [(1, 1.0), (2, pytest.approx(1 - 0.5e-4, abs=1e-7))]
+
+
+def test_zero_3_does_not_prefetch_the_whole_model(found):
+    assert found["gathered"] < 0.25

@@ -186,6 +186,7 @@ def test_a_branch_continues_from_any_checkpoint(train, tmp_path, unbroken):
     train(start)
     assert curve(tmp_path / "run") == curve(unbroken)[4:]
     assert "another model" in train(start, "model.width=32", name="wider", status=2)
+    assert "counts the 4 steps" in train(start, "train.steps=4", name="short", status=2)
     assert "step-12" in train(f"run.start_from={unbroken}", name="vague", status=2)
     assert "starts from its beginning" in train(start, "data.seq_len=8", name="shorter")
 
@@ -201,10 +202,11 @@ def test_two_jobs_cannot_write_one_folder(train, tiny_config, tmp_path):
     train()
 
 
-def test_a_folder_of_other_files_is_not_overwritten(train, tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
+@pytest.mark.parametrize("name", ["config.yaml", "tokenizer.model", "tokenizer_config.json"])
+def test_a_folder_of_other_files_is_not_overwritten(train, tmp_path, name):
+    (tmp_path / name).write_text("mine")
     assert "is not a run" in train(name=".", status=2)
-    assert (tmp_path / "config.yaml").read_text() == "mine"
+    assert (tmp_path / name).read_text() == "mine"
 
 
 def test_tensors_are_saved_whole_and_once(train, tmp_path):
