@@ -7,4 +7,5 @@ sweep:
   vary:
     - optim.lr: [0.01, 0.003]
       model.scheme: [pre, keel, deepnorm, post, hybrid, hybrid_star, span, olmo2, learned, sub_ln, sandwich,
-                     mix_ln, residual, ln_scaling, siamese, hyper]
+                     mix_ln, residual, ln_scaling, siamese]
+    - {optim.lr: 0.01, model.scheme: hyper}
