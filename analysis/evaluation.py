@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from normstack.analysis.evaluation_data import Passage
+from normstack.configs.durable import write_whole
 from normstack.configs.errors import InputError
 from normstack.model.decoder import Decoder
 from normstack.model.positions import Positions
 from normstack.model.schemes.base import Streams
-from normstack.parallel.files import replace_file
 from normstack.parallel.layers import IGNORED_TARGET
 
 BLOCK_DROP_FORMAT = 1
@@ -82,7 +82,7 @@ def blended(scores: Sequence[Score]) -> tuple[float, list[float]]:
 def write_block_drop(folder: Path, step: int, loss: float, dropped: list[float]) -> Path:
     path = folder / BLOCK_DROP_NAME
     try:
-        replace_file(
+        write_whole(
             path, json.dumps({"format": BLOCK_DROP_FORMAT, "step": step, "loss": loss, "dropped": dropped})
         )
     except OSError as error:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from normstack.configs.durable import sync_path
 from normstack.configs.errors import InputError, RunError
-from normstack.parallel.files import sync
 
 
 @contextmanager
@@ -28,9 +28,9 @@ def new_folder(out: Path) -> Iterator[Path]:
     try:
         yield draft
         for path in [*draft.rglob("*"), draft]:
-            sync(path)
+            sync_path(path)
         draft.rename(final)  # fails if the folder has gained a file meanwhile
-        sync(final.parent)
+        sync_path(final.parent)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {out}: {error}.") from error
     finally:

@@ -10,8 +10,8 @@ from typing import BinaryIO
 import numpy as np
 from pydantic import BaseModel
 
+from normstack.configs.durable import replacing, sync, write_whole
 from normstack.configs.errors import InputError
-from normstack.data_pipeline.durable import replacing, sync, write_whole
 from normstack.data_pipeline.encoding import Encoded, Position
 from normstack.data_pipeline.inputs import InputFile, running_stamps
 from normstack.data_pipeline.manifest import SPLITS, Counts, Split

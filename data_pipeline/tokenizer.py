@@ -11,8 +11,8 @@ import numpy as np
 import tokenizers
 from sentencepiece import SentencePieceProcessor
 
+from normstack.configs.durable import write_whole
 from normstack.configs.errors import InputError
-from normstack.data_pipeline.durable import write_whole
 from normstack.data_pipeline.manifest import TokenizerRecord
 from normstack.data_pipeline.token_files import token_type
 from normstack.data_pipeline.word_cache import packed_ids, word_encoder

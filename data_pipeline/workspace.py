@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from normstack.configs.durable import DRAFT_SUFFIX, write_whole
 from normstack.configs.errors import InputError
 from normstack.data_pipeline.documents import nothing_to_train_on
-from normstack.data_pipeline.durable import DRAFT_SUFFIX, write_whole
 from normstack.data_pipeline.inputs import InputFile, describe_file, part_bounds, running_stamps
 from normstack.data_pipeline.manifest import (
     MANIFEST_NAME,

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from normstack.configs.durable import write_whole
 from normstack.configs.errors import RunError, SettingError
 from normstack.launch.placement import Placement
-from normstack.parallel.files import replace_file
 
 
 def open_store(placement: Placement, folder: Path, timeout: float) -> dist.Store:
@@ -38,7 +38,7 @@ def meet_through_note(task: int, tasks: int, folder: Path, limit: timedelta) -> 
         _keep_to_loopback()
     if task == 0:
         store = _serve(is_one_node, limit)
-        replace_file(note, f"{store.host} {store.port}")
+        write_whole(note, f"{store.host} {store.port}")
         try:
             store.wait([f"arrived/{other}" for other in range(1, tasks)])
         except dist.DistStoreError as error:

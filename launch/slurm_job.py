@@ -25,7 +25,7 @@ def run_attempt(submission: Submission) -> ExitStatus:
     signals: SimpleQueue[int] = SimpleQueue()
     for number in SIGNALS:
         signal.signal(number, lambda received, _: signals.put(received))
-    config, job = load_config(str(submission.config)), os.environ["SLURM_JOB_ID"]
+    config, job = load_config(str(submission.config)), _job_id()
     folder = RunFolder(config.run.dir)
     before = folder.read_record()
     _say(f"Job {job}, attempt {int(os.environ.get('SLURM_RESTART_COUNT', 0)) + 1}, runs {submission.config}.")
@@ -57,6 +57,12 @@ def srun_command(slurm: SlurmConfig, config: Path) -> list[str]:
         *task,
         str(config),
     ]
+
+
+def _job_id() -> str:
+    """One task's plain id is also its array's, and requeueing that would restart every task."""
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
 
 
 def _wait(srun: "subprocess.Popen[bytes]", signals: SimpleQueue[int], job: str) -> int:

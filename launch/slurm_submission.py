@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
+from normstack.configs.durable import write_whole
 from normstack.configs.loader import to_yaml
 from normstack.configs.schema import Config
-from normstack.parallel.files import replace_file
 
 
 class Submission:
@@ -40,7 +40,7 @@ class Submission:
         ]
         if config.slurm.ranks == 1:
             frozen.launch.procs = 1  # a lone task would otherwise start ranks of its own
-        replace_file(self.config, to_yaml(frozen))
+        write_whole(self.config, to_yaml(frozen))
 
     def _copy_plugin(self, plugin: str, number: int) -> str:
         folder = self.path / "plugins" / str(number)
@@ -51,4 +51,4 @@ class Submission:
         return int(self._idle_attempts.read_text()) if self._idle_attempts.exists() else 0
 
     def record_attempts_without_progress(self, attempts: int) -> None:
-        replace_file(self._idle_attempts, f"{attempts}\n")
+        write_whole(self._idle_attempts, f"{attempts}\n")

@@ -22,7 +22,7 @@ GRACE_SECONDS_AFTER_SUCCESS = 60.0
 def supervise(target: Callable[..., object], jobs: Sequence[tuple[Any, ...]], start_method: str) -> int:
     """Run `target(*job)` for each job in a process of its own. Returns the status of the whole."""
     context: Any = multiprocessing.get_context(start_method)
-    ranks = [context.Process(target=_run_until_orphaned, args=(target, job)) for job in jobs]
+    ranks = [context.Process(target=run_until_orphaned, args=(target, job)) for job in jobs]
     sys.stdout.flush()
     if start_method == "spawn":
         resource_tracker.ensure_running()  # starting it later would unblock the signals
@@ -57,7 +57,7 @@ def _overall_status(codes: list[int | None], first: int) -> int:
     return first
 
 
-def _run_until_orphaned(target: Callable[..., object], job: tuple[Any, ...]) -> None:
+def run_until_orphaned(target: Callable[..., object], job: tuple[Any, ...]) -> None:
     def follow_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent

@@ -13,9 +13,9 @@ from typing import Any
 from normstack.configs.errors import ExitStatus, InputError
 from normstack.configs.schema import Config
 from normstack.launch.ranks import check_memory, count_ranks, run_ranks
-from normstack.launch.supervisor import _run_until_orphaned
+from normstack.launch.supervisor import run_until_orphaned
 from normstack.launch.sweep_folder import state_of
-from normstack.launch.train_command import _train
+from normstack.launch.train_command import train_on_rank
 from normstack.training.lines import read_lines
 from normstack.training.run_folder import RunFolder
 from normstack.training.stopping import SIGNALS, listen_for_stop, stop_requested
@@ -38,7 +38,7 @@ def run_locally(runs: Sequence[Config], jobs: int | None) -> ExitStatus:
     while running or (waiting and not stop_requested()):
         while waiting and free and not stop_requested():
             config, slot = waiting.popleft(), free.pop(0)
-            process = context.Process(target=_run_until_orphaned, args=(_run_logged, (config, slot)))
+            process = context.Process(target=run_until_orphaned, args=(_run_logged, (config, slot)))
             # The run unblocks these once it has its handlers.
             signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
             process.start()
@@ -93,7 +93,7 @@ def _run_logged(config: Config, environment: dict[str, str]) -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     try:
-        run_ranks(config, count_ranks(config), _train)
+        run_ranks(config, count_ranks(config), train_on_rank)
     except InputError as error:
         sys.exit(f"error: {error}")
 

@@ -24,7 +24,7 @@ def train(source: ConfigArgument, overrides: Overrides = None) -> None:
         check_continuation(config, open_corpus(config.data))
         ranks = count_ranks(config)
         check_memory(config, ranks)
-    run_ranks(config, ranks, _train)
+    run_ranks(config, ranks, train_on_rank)
 
 
 def verify(source: ConfigArgument, overrides: Overrides = None) -> None:
@@ -34,16 +34,16 @@ def verify(source: ConfigArgument, overrides: Overrides = None) -> None:
     with checked_config(source, overrides) as config:
         config.launch.procs = config.launch.procs or 2 * config.parallel.tensor * config.parallel.pipeline
         ranks = count_ranks(config)
-    run_ranks(config, ranks, _verify)
+    run_ranks(config, ranks, verify_on_rank)
 
 
-def _train(config: "Config", world: "World") -> ExitStatus:
+def train_on_rank(config: "Config", world: "World") -> ExitStatus:
     from normstack.training.loop import train
 
     return train(config, world)
 
 
-def _verify(config: "Config", world: "World") -> ExitStatus:
+def verify_on_rank(config: "Config", world: "World") -> ExitStatus:
     from normstack.analysis.verify import verify
 
     return verify(config, world)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from normstack.configs.durable import sync_path, write_whole
 from normstack.configs.errors import InputError
-from normstack.parallel.files import replace_file, sync
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -39,13 +39,13 @@ def commit(
     draft: Path, final: Path, about: Mapping[str, Any], files: Mapping[str, str], index: object
 ) -> None:
     """Describe the tensor files in `draft`, given with their checksums, and give the folder its name."""
-    replace_file(draft / INDEX, json.dumps(index))
+    write_whole(draft / INDEX, json.dumps(index))
     manifest = {"format": FORMAT_VERSION, **about, "files": {**files, INDEX: checksum(draft / INDEX)}}
-    replace_file(draft / MANIFEST, json.dumps(manifest, indent=1))
-    replace_file(draft / MANIFEST_CHECKSUM, f"{checksum(draft / MANIFEST)}  {MANIFEST}\n")
-    sync(draft)
+    write_whole(draft / MANIFEST, json.dumps(manifest, indent=1))
+    write_whole(draft / MANIFEST_CHECKSUM, f"{checksum(draft / MANIFEST)}  {MANIFEST}\n")
+    sync_path(draft)
     draft.rename(final)
-    sync(final.parent)
+    sync_path(final.parent)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from normstack.configs.durable import sync_path
 from normstack.configs.errors import InputError
 from normstack.parallel.checkpoint_folder import INDEX, checksum
-from normstack.parallel.files import sync
 from normstack.parallel.layers import Piece, Weighted
 
 
@@ -36,7 +36,7 @@ def write_pieces(folder: Path, rank: int, pieces: Mapping[Piece, Mapping[str, Te
         {f"{p.name}/{kind}": value for p, values in pieces.items() for kind, value in values.items()}, path
     )
     path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask and lets only the owner read
-    sync(path)
+    sync_path(path)
     return WrittenFile(path.name, checksum(path), list(pieces))
 
 

@@ -1,5 +1,6 @@
 """The tensor, pipeline and data-parallel process groups, which megatron-core lays out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
@@ -10,9 +11,6 @@ from torch.distributed import ProcessGroup
 from normstack.configs.layout import Layout
 from normstack.parallel.libraries import parallel_state
 from normstack.parallel.world import World
-
-_create_group = parallel_state.create_group
-_gloo_groups: dict[tuple[int, ...], ProcessGroup] = {}
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,8 @@ def create_groups(layout: Layout, world: World) -> Groups:
     ):
         parallel_state.destroy_model_parallel()
         minutes = ceil(world.timeout.total_seconds() / 60)
-        create = _create_group if world.device.type == "cuda" else _shared_group
+        create = parallel_state.create_group
+        create = create if world.device.type == "cuda" else _sharing(create)
         with mock.patch.object(parallel_state, "create_group", create):
             parallel_state.initialize_model_parallel(
                 *wanted, create_gloo_process_groups=False, distributed_timeout_minutes=minutes
@@ -45,11 +44,16 @@ def create_groups(layout: Layout, world: World) -> Groups:
     )
 
 
-def _shared_group(ranks: list[int], *arguments: Any, **options: Any) -> ProcessGroup:
+def _sharing(create: Callable[..., ProcessGroup]) -> Callable[..., ProcessGroup]:
     """Megatron asks for twenty groups, mostly of the same ranks, and each gloo group keeps a thread busy."""
-    if tuple(ranks) not in _gloo_groups:
-        _gloo_groups[tuple(ranks)] = _create_group(ranks, *arguments, **options)
-    return _gloo_groups[tuple(ranks)]
+    groups: dict[tuple[int, ...], ProcessGroup] = {}
+
+    def shared(ranks: list[int], *arguments: Any, **options: Any) -> ProcessGroup:
+        if tuple(ranks) not in groups:
+            groups[tuple(ranks)] = create(ranks, *arguments, **options)
+        return groups[tuple(ranks)]
+
+    return shared
 
 
 class GroupsForDeepSpeed:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from normstack.parallel.files import sync
+from normstack.configs.durable import sync_path
 from normstack.training.lines import append_line, keep_lines_up_to, read_lines
 from normstack.training.run_folder import RunFolder
 from normstack.training.state import RunState
@@ -69,7 +69,7 @@ class Metrics:
         self._board.flush()
         events = list(self.folder.tensorboard.glob(EVENT_FILES))
         for path in (self.folder.metrics, self.folder.diagnostics, *events):
-            sync(path)
+            sync_path(path)
         return {path.name: path.stat().st_size for path in events}
 
     def close(self) -> None:

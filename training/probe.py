@@ -11,7 +11,7 @@ import numpy as np
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from normstack.parallel.files import replace_file
+from normstack.configs.durable import write_whole
 from normstack.training import stream_measures
 from normstack.training.trainer import Trainer
 
@@ -28,7 +28,7 @@ class DepthProbe:
     def remember_output(self) -> None:
         """Store what the head reads now. The model update is the distance from there."""
         if (output := self._pass(None)) is not None:
-            replace_file(self.first_output, save({"output": output.contiguous()}))
+            write_whole(self.first_output, save({"output": output.contiguous()}))
 
     def measure(self) -> dict[str, Any]:
         found: dict[str, dict[int, float]] = {}

@@ -12,11 +12,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import normstack
+from normstack.configs.durable import write_whole
 from normstack.configs.errors import InputError, SettingError
 from normstack.configs.loader import to_yaml
 from normstack.configs.schema import Config
 from normstack.data_pipeline.tokenizer import load_tokenizer
-from normstack.parallel.files import replace_file
 
 FORMAT_VERSION = 1
 LIBRARIES = ("torch", "triton", "deepspeed", "megatron-core", "numpy", "safetensors")
@@ -84,12 +84,12 @@ class RunFolder:
         if event:
             now = datetime.now(UTC).isoformat(timespec="seconds")
             record["history"] = [*record.pop("history", []), {"time": now, **event}]
-        replace_file(self.record, json.dumps(record, indent=1))
+        write_whole(self.record, json.dumps(record, indent=1))
 
     def begin(self, config: Config, step: int, layout: str, tokenizer: Path | None) -> None:
         event = {"event": "start", "step": step, "layout": layout, "versions": _versions()}
         self.update_record(event, state="running", step=step, message=None)
-        replace_file(self.config, to_yaml(config))
+        write_whole(self.config, to_yaml(config))
         if tokenizer:
             load_tokenizer(tokenizer).save(self.path)
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
+from normstack.configs.durable import write_whole
 from normstack.configs.errors import InputError
 from normstack.configs.sweep import MaxLrTest
-from normstack.parallel.files import replace_file
 
 FORMAT_VERSION = 1
 RECORD_NAME = "sweep.json"
@@ -40,6 +40,6 @@ class SweepRecord(BaseModel):
         self.read(folder)  # somebody else's file of that name must stay
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            replace_file(folder / RECORD_NAME, self.model_dump_json(indent=1))
+            write_whole(folder / RECORD_NAME, self.model_dump_json(indent=1))
         except OSError as error:
             raise InputError(f"run.dir: cannot write {folder}: {error.strerror}.") from error
