@@ -85,6 +85,8 @@ class Estimator:
         during_backward = size * max(vocabulary * (rank == 0 or is_last), block / 2)
         if parallel.zero == 1:
             during_update = 0 if size == 2 else 4 * (min(weights, BUCKET_ELEMENTS) + share)
+            if size == 4 and layout.micro_steps == 1:
+                during_backward -= 4 * weights  # these gradients appear only as the activations go
         elif parallel.zero == 2:
             bucket, scratch = (
                 size * min(weights, BUCKET_ELEMENTS),

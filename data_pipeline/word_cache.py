@@ -18,6 +18,8 @@ SPACE_MARK = "\u2581"
 CROSSES_WORDS = re.compile(f"[^{SPACE_MARK}]{SPACE_MARK}| ")
 MAX_WORDS = 200_000
 MAX_WORD_LENGTH = 100
+# With fewer spaces than one in this many characters, as in Chinese, words rarely repeat.
+SPARSE_SPACES = 12
 
 
 def packed_ids(model: SentencePieceProcessor, text: str, dtype: np.dtype) -> bytes:
@@ -45,7 +47,12 @@ class WordEncoder(dict[str, bytes]):
     def encode(self, text: str) -> bytes:
         # SentencePiece would take a literal U+2581 for a space. Spelled in bytes, it decodes as itself.
         runs = (text and self._prefix + text).split(SPACE_MARK)
-        return self._literal_mark.join([b"".join(map(self.__getitem__, self._words(run))) for run in runs])
+        return self._literal_mark.join(map(self._encode_run, runs))
+
+    def _encode_run(self, run: str) -> bytes:
+        if not run.isascii() and run.count(" ") * SPARSE_SPACES < len(run):
+            return packed_ids(self._model, run, self._dtype)
+        return b"".join(map(self.__getitem__, self._words(run)))
 
 
 def word_encoder(content: bytes, dtype: np.dtype) -> WordEncoder | None:
