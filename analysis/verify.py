@@ -47,7 +47,7 @@ def verify(config: Config, world: World) -> ExitStatus:
         print(f"{'':16}{'worst':>9}{'limit':>9}")
         for name, (relative, where, limit) in differences.items():
             print(
-                f"{name:16}{relative:9.1e}{limit:9.0e}  {'ok' if relative <= limit else 'MISMATCH':9}{where}"
+                f"{name:16}{relative:9.1e}{limit:9.2g}  {'ok' if relative <= limit else 'MISMATCH':9}{where}"
             )
         print("This layout matches one process." if matches else "This layout does NOT match one process.")
     return ExitStatus.FINISHED if matches else ExitStatus.CRASHED
