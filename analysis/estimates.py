@@ -76,7 +76,7 @@ class Estimator:
     def _rank_memory(self, config: Config, layout: Layout, rank: int, stages: list[range]) -> float:
         parallel, is_last = config.parallel, rank == layout.pipeline - 1
         weights, size = self._weights(config, stages), self.dtype.itemsize
-        share = weights / layout.data
+        share, in_bucket = weights / layout.data, min(weights, BUCKET_ELEMENTS)
         block, vocabulary = self._weights(config, [range(1, 2)], ends=False), self._vocabulary(config)
         held = size * (share if parallel.zero == 3 else weights) + 4 * (
             weights if parallel.zero == 1 else share
@@ -84,20 +84,17 @@ class Estimator:
         held += 0 if parallel.offload else 12 * share
         during_backward = size * max(vocabulary * (rank == 0 or is_last), block / 2)
         if parallel.zero == 1:
-            during_update = 0 if size == 2 else 4 * (min(weights, BUCKET_ELEMENTS) + share)
+            during_update = 0 if size == 2 else 4 * (in_bucket + share)
             if size == 4 and layout.micro_steps == 1:
                 during_backward -= 4 * weights  # these gradients appear only as the activations go
         elif parallel.zero == 2:
-            bucket, scratch = (
-                size * min(weights, BUCKET_ELEMENTS),
-                4 * (min(weights, BUCKET_ELEMENTS) if size == 2 else share),
-            )
+            bucket, scratch = size * in_bucket, 4 * (in_bucket if size == 2 else share)
             # A model that fits one bucket is reduced after its activations are gone.
             during_backward += bucket + (scratch if weights > BUCKET_ELEMENTS else 0)
             during_update = bucket + scratch
         else:
-            held += size * min(weights, BUCKET_ELEMENTS)
-            during_backward += 4 * min(weights, BUCKET_ELEMENTS) + size * min(weights, BUCKET_ELEMENTS)
+            held += size * in_bucket
+            during_backward += 4 * in_bucket + size * in_bucket
             during_update = 0 if parallel.offload else 4 * min(share, STAGE_3_GROUP)
 
         counted, blocks = self._counted(config), sum(map(len, stages))

@@ -17,9 +17,7 @@ from normstack.model.decoder import Decoder
 from normstack.model.positions import Positions
 from normstack.model.schemes.base import Streams
 from normstack.parallel.layers import IGNORED_TARGET
-
-BLOCK_DROP_FORMAT = 1
-BLOCK_DROP_NAME = "block_drop.json"
+from normstack.training.run_folder import BLOCK_DROP_FORMAT, RunFolder
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def blended(scores: Sequence[Score]) -> tuple[float, list[float]]:
 
 
 def write_block_drop(folder: Path, step: int, loss: float, dropped: list[float]) -> Path:
-    path = folder / BLOCK_DROP_NAME
+    path = RunFolder(folder).block_drop
     try:
         write_whole(
             path, json.dumps({"format": BLOCK_DROP_FORMAT, "step": step, "loss": loss, "dropped": dropped})

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 from normstack.configs.errors import ExitStatus, InputError, RunError, SettingError
 from normstack.configs.layout import plan_layout
 from normstack.configs.schema import Config
+from normstack.data_pipeline.workers import usable_cores
 from normstack.launch.placement import Placement, external_placement
 from normstack.launch.supervisor import supervise
 from normstack.model.schemes import scheme_names
@@ -115,7 +116,7 @@ def _be_rank(config: Config, placement: Placement, folder: Path, work: Work) -> 
     rank, size = placement.rank, placement.size
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(placement.local_rank))
     if placement.launcher == "local" and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0))) // size))
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores()) // size))
     store = None
     try:
         scheme_names(config.plugins)

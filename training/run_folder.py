@@ -19,6 +19,7 @@ from normstack.configs.schema import Config
 from normstack.data_pipeline.tokenizer import load_tokenizer
 
 FORMAT_VERSION = 1
+BLOCK_DROP_FORMAT = 1
 LIBRARIES = ("torch", "triton", "deepspeed", "megatron-core", "numpy", "safetensors")
 # The ranks of a job that has just been killed may still be letting go.
 LOCK_WAIT_SECONDS = 3
@@ -31,6 +32,7 @@ class RunFolder:
         self.metrics, self.diagnostics = path / "metrics.jsonl", path / "diagnostics.jsonl"
         self.tensorboard, self.checkpoints = path / "tensorboard", path / "checkpoints"
         self.first_output = path / "first_output.safetensors"
+        self.block_drop = path / "block_drop.json"
         self._lock = FileLock(path / ".lock", timeout=LOCK_WAIT_SECONDS)
 
     def check(self) -> None:

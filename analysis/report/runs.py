@@ -19,9 +19,8 @@ from normstack.configs.sweep import MaxLrTest
 from normstack.parallel.checkpoint_folder import DamagedCheckpointError, checkpoints_in, read_manifest
 from normstack.training.depth_figures import History, histories
 from normstack.training.lines import read_lines
-from normstack.training.run_folder import RunFolder
+from normstack.training.run_folder import BLOCK_DROP_FORMAT, RunFolder
 
-BLOCK_DROP_FILE, BLOCK_DROP_FORMAT = "block_drop.json", 1
 COLUMNS = ("step", "tokens", "loss", "val_loss", "lr", "seconds")
 # Without a validation loss, a run's loss is the mean over this last share of its steps.
 FINAL_SHARE = 0.1
@@ -73,7 +72,7 @@ class Run:
 
     def block_drop(self) -> History | None:
         """How much the loss rises without each block."""
-        path = self.folder.path / BLOCK_DROP_FILE
+        path = self.folder.block_drop
         if not path.is_file():
             return None
         with _reading(path):
