@@ -21,17 +21,10 @@ GRACE_SECONDS_AFTER_SUCCESS = 60.0
 
 def supervise(target: Callable[..., object], jobs: Sequence[tuple[Any, ...]], start_method: str) -> int:
     """Run `target(*job)` for each job in a process of its own. Returns the status of the whole."""
-    context: Any = multiprocessing.get_context(start_method)
-    ranks = [context.Process(target=run_until_orphaned, args=(target, job)) for job in jobs]
-    sys.stdout.flush()
-    if start_method == "spawn":
-        resource_tracker.ensure_running()  # starting it later would unblock the signals
+    ranks = []
     try:
-        for process in ranks:
-            # A rank unblocks these once it has its handlers.
-            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-            process.start()
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        for job in jobs:
+            ranks.append(start_child(target, job, start_method))
         while not (ended := wait([process.sentinel for process in ranks], timeout=0.2)):
             if stop_requested():
                 os.kill(ranks[0].pid, signal.SIGUSR1)
@@ -48,6 +41,19 @@ def supervise(target: Callable[..., object], jobs: Sequence[tuple[Any, ...]], st
                 process.join()
 
 
+def start_child(target: Callable[..., object], job: tuple[Any, ...], start_method: str) -> Any:
+    """A process that ends with this one, and holds requests to stop until it has its handlers."""
+    context: Any = multiprocessing.get_context(start_method)
+    process = context.Process(target=_run_until_orphaned, args=(target, job))
+    sys.stdout.flush()
+    if start_method == "spawn":
+        resource_tracker.ensure_running()  # starting it later would unblock the signals
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    process.start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    return process
+
+
 def _overall_status(codes: list[int | None], first: int) -> int:
     killed = [(rank, signal.Signals(-code).name) for rank, code in enumerate(codes) if code and code < 0]
     for rank, name in killed:
@@ -57,7 +63,7 @@ def _overall_status(codes: list[int | None], first: int) -> int:
     return first
 
 
-def run_until_orphaned(target: Callable[..., object], job: tuple[Any, ...]) -> None:
+def _run_until_orphaned(target: Callable[..., object], job: tuple[Any, ...]) -> None:
     def follow_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent

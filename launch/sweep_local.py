@@ -1,6 +1,5 @@
 """Runs a sweep on this machine, several runs at once."""
 
-import multiprocessing
 import os
 import signal
 import sys
@@ -12,13 +11,14 @@ from typing import Any
 
 from normstack.configs.errors import ExitStatus, InputError
 from normstack.configs.schema import Config
+from normstack.data_pipeline.workers import usable_cores
 from normstack.launch.ranks import check_memory, count_ranks, run_ranks
-from normstack.launch.supervisor import run_until_orphaned
+from normstack.launch.supervisor import start_child
 from normstack.launch.sweep_folder import state_of
 from normstack.launch.train_command import train_on_rank
 from normstack.training.lines import read_lines
 from normstack.training.run_folder import RunFolder
-from normstack.training.stopping import SIGNALS, listen_for_stop, stop_requested
+from normstack.training.stopping import listen_for_stop, stop_requested
 
 LOG_NAME = "train.log"
 
@@ -30,19 +30,14 @@ def run_locally(runs: Sequence[Config], jobs: int | None) -> ExitStatus:
         check_memory(config, count_ranks(config))
     if not gpus:  # once, for all the forked runs
         import normstack.training.loop  # noqa: F401
-    context: Any = multiprocessing.get_context("spawn" if gpus else "fork")
-    free = slots(gpus, len(os.sched_getaffinity(0)), ranks, jobs, len(runs))
+    free = slots(gpus, usable_cores(), ranks, jobs, len(runs))
     waiting, status = deque(runs), ExitStatus.FINISHED
     running: dict[int, tuple[Any, Config, dict[str, str]]] = {}
     listen_for_stop()
     while running or (waiting and not stop_requested()):
         while waiting and free and not stop_requested():
             config, slot = waiting.popleft(), free.pop(0)
-            process = context.Process(target=run_until_orphaned, args=(_run_logged, (config, slot)))
-            # The run unblocks these once it has its handlers.
-            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-            process.start()
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+            process = start_child(_run_logged, (config, slot), "spawn" if gpus else "fork")
             running[process.sentinel] = process, config, slot
         ended = wait(list(running), timeout=0.2)
         for sentinel, (process, config, slot) in list(running.items()):
