@@ -12,7 +12,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["normstack", "normstack.*"]),
     package_data={
-        "normstack.configs": ["presets/*.yaml", "sweeps/*.yaml", "sweeps/*.py"],
+        "normstack.configs": ["presets/*.yaml", "sweeps/*.yaml"],
         "normstack.analysis.report": ["*.html"],
         "normstack.launch": ["examples/*"],
     },

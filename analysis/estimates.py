@@ -84,9 +84,7 @@ class Estimator:
         held += 0 if parallel.offload else 12 * share
         during_backward = size * max(vocabulary * (rank == 0 or is_last), block / 2)
         if parallel.zero == 1:
-            during_update = 0 if size == 2 else 4 * (in_bucket + share)
-            if size == 4 and layout.micro_steps == 1:
-                during_backward -= 4 * weights  # these gradients appear only as the activations go
+            during_update = 0.0
         elif parallel.zero == 2:
             bucket, scratch = size * in_bucket, 4 * (in_bucket if size == 2 else share)
             # A model that fits one bucket is reduced after its activations are gone.

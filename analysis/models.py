@@ -57,12 +57,11 @@ def build_model(
         if vocab_size is None or (data.mask_documents and eos_id is None):
             corpus = open_corpus(data)
             vocab_size, eos_id = vocab_size or corpus.vocab_size, corpus.eos_id
-    kernels = settings.train.kernels
     blueprint = Blueprint(
         settings.model,
         create_scheme(settings.model),
         vocab_size,
-        add_norm=norm_kernel(_is_gpu(device) if kernels == "auto" else kernels == "fused"),
+        add_norm=norm_kernel(settings.train.is_fused_on(_is_gpu(device))),
         recompute=settings.train.recompute,
         document_end=eos_id if data.mask_documents else None,
     )

@@ -32,7 +32,7 @@ class Option(NamedTuple):
 
 def describe_plan(config: Config, vocab_size: int, gpus: int, cluster: Cluster, shown: int) -> Iterator[str]:
     dtype = torch.float32 if config.train.precision == "fp32" else torch.bfloat16
-    estimator = Estimator(config, vocab_size, dtype, fused=config.train.kernels != "plain")
+    estimator = Estimator(config, vocab_size, dtype, fused=config.train.is_fused_on(gpu=True))
     parameters, step_tokens = estimator.parameters(), config.train.global_batch * config.data.seq_len
     tokens, room = config.train.steps * step_tokens, USABLE_MEMORY * cluster.device.memory_gib * GIB
     yield f"parameters  {parameters:,}"

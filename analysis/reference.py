@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from normstack.model.initial_weights import initialised_decoder
 from normstack.model.kernels import plain
+from normstack.parallel import fp8
 from normstack.parallel.layers import TensorGroup, weighted_modules
 from normstack.parallel.zero import MOMENTS, WEIGHT
 from normstack.training.muon import is_orthogonalised, orthogonalise
@@ -24,6 +25,8 @@ class Reference:
         blueprint = replace(trainer.blueprint, group=TensorGroup(), add_norm=plain.add_norm, recompute="none")
         self.masters = initialised_decoder(blueprint, trainer.config.run.seed).to(self.device)
         self.working = copy.deepcopy(self.masters).to(torch.float64 if exact else self.dtype)
+        if trainer.config.train.precision == "fp8" and not exact:
+            fp8.use_in(self.working)
         optim, modules = self.optim, weighted_modules(self.masters)
         self.muon_momenta = {
             module: torch.zeros_like(module.weight)
@@ -33,7 +36,11 @@ class Reference:
         weights = [module.weight for module in modules if module not in self.muon_momenta]
         groups: list[dict[str, Any]] = [
             {"params": [weight for weight in weights if weight.dim() == 2]},
-            {"params": [weight for weight in weights if weight.dim() != 2], "weight_decay": 0.0},
+            {
+                "params": [weight for weight in weights if weight.dim() != 2],
+                "weight_decay": 0.0,
+                "lr": optim.lr * optim.gain_lr_ratio,
+            },
         ]
         self.adamw = torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, optim.weight_decay)
 

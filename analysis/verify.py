@@ -4,12 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from normstack.analysis.reference import Reference
 from normstack.configs.errors import ExitStatus
-from normstack.configs.layout import plan_layout
+from normstack.configs.layout import FP8_MULTIPLE, plan_layout
 from normstack.configs.schema import Config
 from normstack.parallel.state import replica_gap
 from normstack.parallel.world import World
@@ -22,8 +21,10 @@ STEPS = 3
 FEW_NUMBERS = 8
 NOISE_MARGIN = 3
 LIMITS = {
-    torch.float32: {"loss": 1e-5, "gradient norm": 1e-5, "gradient": 1e-5, "update": 1e-3, "weights": 1e-5},
-    torch.bfloat16: {"loss": 2e-3, "gradient norm": 1e-2, "gradient": 5e-2, "update": 0.15},
+    "fp32": {"loss": 1e-5, "gradient norm": 1e-5, "gradient": 1e-5, "update": 1e-3, "weights": 1e-5},
+    "bf16": {"loss": 2e-3, "gradient norm": 1e-2, "gradient": 5e-2, "update": 0.15},
+    # A scale comes from one rank's part of a tensor, so every layout rounds differently.
+    "fp8": {"loss": 5e-3, "gradient norm": 5e-2, "gradient": 5e-2, "update": 0.15},
 }
 
 
@@ -62,6 +63,8 @@ def shrink(config: Config, ranks: int) -> Config:
     model.kv_heads = max(2, parallel.tensor)
     model.heads = model.kv_heads * queries_per_key
     model.width, model.ffn_width = 16 * model.heads, 24 * model.kv_heads
+    if config.train.precision == "fp8":
+        model.ffn_width = 2 * FP8_MULTIPLE * model.kv_heads
     small.data.seq_len = math.lcm(16, parallel.tensor)
     small.train.micro_batch, small.train.global_batch = 2, 4 * ranks // parallel.tensor - 1
     # A large epsilon keeps Adam from blowing up the rounding of gradients near zero.
@@ -80,7 +83,8 @@ def compare(config: Config, world: World) -> dict[str, Difference]:
     """The worst relative differences over all ranks."""
     trainer = Trainer(config, VOCAB_SIZE, EOS_ID, world)
     trainer.initialise()
-    reference, exact, limits = Reference(trainer), Reference(trainer, exact=True), LIMITS[trainer.dtype]
+    reference, exact = Reference(trainer), Reference(trainer, exact=True)
+    limits = LIMITS[config.train.precision_on(world.device.type == "cuda")]
     initial = {name: value.clone() for name, value in reference.tensors(WEIGHT).items()}
     # Gains are stored as offsets from 1.
     weight_sizes = _norms({name: value + (value.dim() < 2) for name, value in initial.items()})

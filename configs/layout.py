@@ -13,6 +13,8 @@ from normstack.configs.sizes import block_flops, head_flops
 EMBEDDING_SHARE_OF_HEAD = 0.1
 # Gradients are reduced over the data-parallel ranks in buckets of this size.
 BUCKET_ELEMENTS = 2**26
+# cuBLAS multiplies in FP8 only where every side of both matrices is a multiple of this.
+FP8_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ def check_parallel(config: Config) -> None:
                 "parallel.tensor",
                 f"{parallel.tensor} does not divide {key}={size}. Use parallel.tensor={fits}.",
             )
+    if config.train.precision == "fp8":
+        _check_fp8_sizes(config)
     if parallel.pipeline * parallel.interleave > model.layers:
         pipeline = min(parallel.pipeline, model.layers)
         raise SettingError(
@@ -97,6 +101,23 @@ def check_parallel(config: Config) -> None:
             "parallel.offload",
             "needs parallel.zero=2 or 3, with parallel.pipeline=1; or use parallel.offload=false.",
         )
+
+
+def _check_fp8_sizes(config: Config) -> None:
+    model, tensor = config.model, config.parallel.tensor
+    sizes = {
+        "data.seq_len": config.data.seq_len,
+        "model.width / parallel.tensor": model.width // tensor,
+        "model.ffn_width / parallel.tensor": model.inner_width // tensor,
+        "the width of a rank's keys and values": 2 * model.key_heads * model.head_size // tensor,
+    }
+    for name, size in sizes.items():
+        if size % FP8_MULTIPLE:
+            raise SettingError(
+                "train.precision",
+                f"fp8 needs {name} to be a multiple of {FP8_MULTIPLE}, not {size}. "
+                "Change that, or use train.precision=bf16.",
+            )
 
 
 def stage_overheads(config: Config, vocab_size: int) -> list[float]:

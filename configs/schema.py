@@ -141,12 +141,12 @@ class TrainConfig(Section):
     """Sequences in a step, over all ranks."""
     micro_batch: Count = Field(default=1, le=2**20)
     """Most sequences in one forward pass on one rank."""
-    precision: Annotated[Literal["auto", "fp32", "bf16"], AnyCase] = "auto"
-    """Of matrix products and attention. `auto` is bf16 on a GPU and fp32 on a CPU."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp8"], AnyCase] = "auto"
+    """Of matrix products and attention. `auto` is bf16 on a GPU, else fp32. See [FP8](performance.md#fp8)."""
     kernels: Annotated[Literal["auto", "fused", "plain"], AnyCase] = "auto"
     """Triton or PyTorch norms. `auto` is fused on a GPU and plain on a CPU."""
     fast_path: bool = False
-    """CUDA graphs, compiled pointwise parts and cuDNN attention. Not yet run on a GPU: `verify` it first."""
+    """CUDA graphs and [more](performance.md#the-fast-path). Not yet run on a GPU: `verify` it first."""
     recompute: Annotated[Literal["none", "selective", "full"], AnyCase] = "none"
     """What backward computes again: nothing, all but matrix products and attention, or whole blocks."""
     checkpoint_every: Count = 1000
@@ -168,6 +168,12 @@ class TrainConfig(Section):
     peak_tflops: Positive | None = None
     """One device's peak, for MFU. Default: known for common GPUs, otherwise measured at start-up."""
 
+    def precision_on(self, gpu: bool) -> Literal["fp32", "bf16", "fp8"]:
+        return ("bf16" if gpu else "fp32") if self.precision == "auto" else self.precision
+
+    def is_fused_on(self, gpu: bool) -> bool:
+        return gpu if self.kernels == "auto" else self.kernels == "fused"
+
 
 class OptimConfig(Section):
     name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
@@ -176,6 +182,8 @@ class OptimConfig(Section):
     """Decay rate of Muon's momentum."""
     lr: Positive = 3e-4
     """Peak learning rate."""
+    gain_lr_ratio: float = Field(default=1.0, ge=0, le=1000)
+    """The rate of norm gains and other vectors, as a share of the matrices' rate."""
     warmup_steps: Whole = 100
     """Steps of linear warm-up."""
     schedule: Annotated[Literal["cosine", "wsd", "constant"], AnyCase] = "cosine"

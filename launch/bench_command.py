@@ -1,4 +1,4 @@
-"""`normstack bench step` and `normstack bench norms`."""
+"""`normstack bench step`, `norms` and `plot`."""
 
 import itertools
 import json
@@ -106,6 +106,25 @@ def norms(
     texts = shape or (GPU_SHAPES if torch.cuda.is_available() else ["4096x768"])
     shapes = [(int(rows), int(width)) for rows, width in (text.lower().split("x") for text in texts)]
     _report(measure_norms(shapes, [torch.float32, torch.bfloat16, torch.float16]), save)
+
+
+@bench.command()
+def plot(
+    saved: Annotated[
+        Path, typer.Argument(metavar="FILE", exists=True, dir_okay=False, help="From `bench step --save`.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .png, .pdf or .svg file.")],
+) -> None:
+    """Draw each stack's throughput against depth."""
+    from normstack.analysis.bench.plot import best_rates, plot_rates
+    from normstack.training.lines import read_lines
+
+    if out.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise InputError(f"--out: {out} should end in .png, .pdf or .svg.")
+    if not (lines := best_rates(row for row in read_lines(saved) if isinstance(row, dict))):
+        raise InputError(f"{saved} holds no measured row of `normstack bench step --save`.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    plot_rates(lines, out)
 
 
 def _checked_peer(stack: str) -> str:

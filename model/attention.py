@@ -11,6 +11,13 @@ from normstack.model.positions import Positions
 from normstack.parallel.layers import ColumnLinear, RowLinear
 
 
+def split_and_rotate(heads: Tensor, counts: list[int], positions: Positions) -> tuple[Tensor, ...]:
+    """From [batch, seq, heads, size] to q, k and v. Compiled, it is one kernel each way."""
+    q, k, v = heads.split(counts, dim=2)
+    # A copy of v, or backward would keep the unrotated q and k, which share its memory.
+    return positions.rotate(q), positions.rotate(k), v.contiguous()
+
+
 class Attention(nn.Module):
     def __init__(self, name: str, blueprint: Blueprint) -> None:
         super().__init__()
@@ -20,7 +27,8 @@ class Attention(nn.Module):
         self.local_heads = [count // group.size for count in heads.values()]
         sizes = {f"{name}.{part}_proj.weight": count * model.head_size for part, count in heads.items()}
         self.qkv = ColumnLinear(model.width, sizes, group)
-        self.rotate = Positions.rotate  # the fast path puts a compiled one here
+        # The fast path puts compiled ones here.
+        self.rotate, self.split_and_rotate = Positions.rotate, split_and_rotate
         self.head_norms = nn.ModuleDict()
         for part, count in heads.items():
             if part in scheme.joint_norms + scheme.head_norms + ("qk" if model.qk_norm else ""):
@@ -31,16 +39,13 @@ class Attention(nn.Module):
         self.out = RowLinear(model.width, f"{name}.o_proj.weight", model.width, group)
 
     def forward(self, x: Tensor, positions: Positions) -> Tensor:
-        projected = self.qkv(x).unflatten(-1, (-1, self.head_size)).split(self.local_heads, dim=1)
-        q, k, v = (
-            self._normalise(part, heads).unflatten(0, (-1, positions.seq_len))
-            for part, heads in zip("qkv", projected, strict=True)
-        )
-        if not self.head_norms:
-            v = v.contiguous()  # or backward would keep the unrotated q and k, which share its memory
-        q, k, v = (
-            heads.transpose(1, 2) for heads in (self.rotate(positions, q), self.rotate(positions, k), v)
-        )
+        projected = self.qkv(x).view(-1, positions.seq_len, sum(self.local_heads), self.head_size)
+        if self.head_norms:
+            q, k, v = map(self._normalise, "qkv", projected.split(self.local_heads, dim=2))
+            q, k = self.rotate(positions, q), self.rotate(positions, k)
+        else:
+            q, k, v = self.split_and_rotate(projected, self.local_heads, positions)
+        q, k, v = (heads.transpose(1, 2) for heads in (q, k, v))
         if positions.remember:
             k, v = positions.remember(k, v)
         queries_per_key = q.shape[1] // k.shape[1]
@@ -52,11 +57,12 @@ class Attention(nn.Module):
         attended = functional.scaled_dot_product_attention(
             q, k, v, positions.mask, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1]
         )
-        inner = attended.transpose(1, 2).flatten(2).flatten(0, 1)
+        inner = attended.transpose(1, 2).reshape(-1, q.shape[1] * self.head_size)
         return self.out(self.inner_norm.for_sublayer(inner) if self.inner_norm else inner)
 
     def _normalise(self, part: str, heads: Tensor) -> Tensor:
         if part not in self.head_norms:
             return heads
         norm: Any = self.head_norms[part]
-        return norm.for_sublayer(heads.flatten(1) if norm.is_split else heads).view_as(heads)
+        rows = heads.flatten(0, 1)
+        return norm.for_sublayer(rows.flatten(1) if norm.is_split else rows).view_as(heads)

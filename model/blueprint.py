@@ -1,6 +1,7 @@
 """Everything that the model's parts need to know to build themselves."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 from normstack.model.kernels import plain
@@ -23,9 +24,9 @@ class Blueprint:
     """Attention does not reach back past this token."""
 
 
-def norm_kernel(fused: bool) -> plain.AddNorm:
+def norm_kernel(fused: bool, lean: bool = False) -> plain.AddNorm:
     if not fused:
         return plain.add_norm
     from normstack.model.kernels.fused import add_norm  # Triton is absent from CPU installs
 
-    return add_norm
+    return partial(add_norm, lean=lean)

@@ -1,5 +1,6 @@
 """The feed-forward sublayer: SwiGLU or GELU."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -9,20 +10,33 @@ from normstack.parallel.layers import ColumnLinear, RowLinear
 from normstack.parallel.projection import Activation
 
 
-def swiglu(inner: Tensor) -> Tensor:
+def _swiglu(inner: Tensor) -> Tensor:
     gate, up = inner.chunk(2, dim=-1)
     return functional.silu(gate) * up
 
 
-def gelu(inner: Tensor) -> Tensor:
+def _swiglu_backward(inner: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    gate, up = inner.chunk(2, dim=-1)
+    opened = functional.silu(gate)
+    return opened * up, torch.cat([torch.ops.aten.silu_backward(grad * up, gate), grad * opened], -1)
+
+
+def _gelu(inner: Tensor) -> Tensor:
     return functional.gelu(inner)
+
+
+def _gelu_backward(inner: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    return functional.gelu(inner), torch.ops.aten.gelu_backward(grad, inner)
+
+
+ACTIVATIONS = {"swiglu": Activation(_swiglu, _swiglu_backward), "gelu": Activation(_gelu, _gelu_backward)}
 
 
 class FeedForward(nn.Module):
     def __init__(self, name: str, blueprint: Blueprint) -> None:
         super().__init__()
         model, group = blueprint.model, blueprint.group
-        self.activation: Activation = swiglu if model.activation == "swiglu" else gelu
+        self.activation = ACTIVATIONS[model.activation]
         parts = ("gate", "up") if model.activation == "swiglu" else ("up",)
         self.up = ColumnLinear(
             model.width, {f"{name}.{p}_proj.weight": model.inner_width for p in parts}, group
@@ -32,5 +46,5 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.inner_norm:
-            return self.down(self.inner_norm.for_sublayer(self.activation(self.up(x))))
+            return self.down(self.inner_norm.for_sublayer(self.activation.forward(self.up(x))))
         return self.down(self.up(x), self.activation)

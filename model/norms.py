@@ -63,7 +63,7 @@ class Norm(_Offset):
 
     def forward(self, call: NormCall) -> NormResult:
         dtype = self.weight.dtype if call.for_sublayer else torch.promote_types(call.x.dtype, torch.float32)
-        spec = NormSpec(self.kind == "layernorm", self.eps, call.alpha, call.scale, dtype)
+        spec = NormSpec(self.kind == "layernorm", self.eps, call.alpha, call.scale, dtype, call.gives_sum)
         if self.kind != "dyt" and not (self.is_split and self.group.size > 1):
             return self.add_norm(call.x, call.y, call.second, self.offset(), spec)
         total, second = add(call.x, call.y, call.second, spec)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from normstack.parallel.projection import Activation, project
+from normstack.parallel.projection import Activation, Products, project
 
 IGNORED_TARGET = -1
 # Matrix products are fastest when a rank's share of the vocabulary is a multiple of this.
@@ -77,9 +77,21 @@ class Weighted(nn.Module):
         self.shape, self.pieces, self.is_split = shape, pieces, is_split
         self.is_tied = False  # the first and last pipeline ranks each hold a copy
         self.is_copy = False  # and this is the last one's
-        self.gradient_sink: Tensor | None = (
-            None  # where backward adds the weight's gradient, if not to autograd
-        )
+        self.gradient_sink: Tensor | None = None  # where backward adds the gradient, if not to autograd
+        self.products: Products | None = None
+
+    def project(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+        return project(x, self.weight, activation, self.gradient_sink, self.products)
+
+
+def offer_rounded(stream: Tensor, rounded: Tensor) -> None:
+    """A layer that is given this very tensor, unchanged, reads `rounded` and makes no copy of its own."""
+    vars(stream)["rounded"] = {(rounded.dtype, stream._version): rounded}
+
+
+def _rounded(stream: Tensor, dtype: torch.dtype) -> Tensor:
+    offered = getattr(stream, "rounded", None)
+    return offered[key] if offered and (key := (dtype, stream._version)) in offered else stream.to(dtype)
 
 
 class ColumnLinear(Weighted):
@@ -95,7 +107,7 @@ class ColumnLinear(Weighted):
         self.group = group
 
     def forward(self, x: Tensor) -> Tensor:
-        return project(self.group.enter(x.to(self.weight.dtype)), self.weight, sink=self.gradient_sink)
+        return self.project(self.group.enter(_rounded(x, self.weight.dtype)))
 
 
 class RowLinear(Weighted):
@@ -108,7 +120,7 @@ class RowLinear(Weighted):
         self.group = group
 
     def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
-        return self.group.leave(project(x, self.weight, activation, self.gradient_sink))
+        return self.group.leave(self.project(x, activation))
 
 
 class Vocabulary(Weighted):
@@ -135,7 +147,7 @@ class Vocabulary(Weighted):
         return self.group.leave(vectors.masked_fill(elsewhere[:, None], 0))
 
     def _logits(self, x: Tensor) -> Tensor:
-        logits = project(self.group.enter(x.to(self.weight.dtype)), self.weight, sink=self.gradient_sink)
+        logits = self.project(self.group.enter(_rounded(x, self.weight.dtype)))
         if self.real_rows == self.shape[0]:
             return logits
         return logits.masked_fill(torch.arange(self.shape[0], device=x.device) >= self.real_rows, -torch.inf)

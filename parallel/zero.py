@@ -2,9 +2,10 @@
 
 import contextlib
 import io
-import itertools
 import math
 from collections.abc import Callable
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -17,11 +18,50 @@ from normstack.configs.schema import Config
 from normstack.parallel.groups import Groups, GroupsForDeepSpeed
 from normstack.parallel.layers import Weighted, weighted_modules
 from normstack.parallel.libraries import deepspeed
+from normstack.parallel.reduction import Action, Reduction
 
 WEIGHT = "weight"
 MOMENTS = ("exp_avg", "exp_avg_sq")
+HOLDS_GAINS = "holds_gains"
 
 OptimizerFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+
+
+class _FlatStageOne(deepspeed.runtime.bf16_optimizer.BF16_Optimizer):
+    """DeepSpeed's stage 1 with whole fp32 gradients in flat buffers, for any precision.
+
+    Each weight's `.grad` is its part of a buffer. DeepSpeed's own way costs a hook and several kernels for
+    each weight, and 1,000 blocks have up to 10,000 weights.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options["bfloat16_config"] = SimpleNamespace(enabled=True, immediate_grad_update=True)
+        super().__init__(*arguments, **options)
+
+    def create_grad_acc_hooks(self) -> None:
+        self.gradients: dict[Tensor, Tensor] = {}
+        for weights, parts in zip(self.bf16_groups, self.fp32_groups_gradients, strict=True):
+            for weight, part in zip(weights, parts, strict=True):
+                weight.grad_dtype = torch.float32
+                weight.grad = self.gradients[weight] = part.view(weight.shape)
+
+    def clear_lp_grads(self, set_to_none: bool = False) -> None:
+        """There are no gradients besides the buffers."""
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """`step` has cleared the buffers already."""
+
+    def get_grads_for_norm(self, for_clipping: bool = False) -> Any:
+        if for_clipping:
+            return self.fp32_groups_gradient_flat_partition
+        if any(weight.grad is not gradient for weight, gradient in self.gradients.items()):
+            raise RuntimeError("a weight's gradient was replaced, so the optimizer would not see it")
+        return [torch.stack(torch._foreach_norm(self._counted_once))], {}
+
+    @cached_property
+    def _counted_once(self) -> list[Tensor]:
+        self.fp32_groups_has_gradients = [[True] * len(weights) for weights in self.bf16_groups]
+        return super().get_grads_for_norm()[0]
 
 
 class ZeroEngine:
@@ -49,10 +89,13 @@ class ZeroEngine:
             )
         settings = _settings(config, dtype, sum(module.weight.numel() for module in self.modules))
         # The check is quadratic in the depth, and the broadcast would send values that mean nothing yet.
-        skipped = dict.fromkeys(("_check_for_duplicates", "_broadcast_model"), mock.DEFAULT)
+        replaced = dict.fromkeys(("_check_for_duplicates", "_broadcast_model"), mock.DEFAULT)
+        if self.stage == 1:
+            replaced["_do_optimizer_sanity_check"] = lambda *_: deepspeed.runtime.engine.BFLOAT16
         with (
             contextlib.redirect_stdout(io.StringIO()),
-            mock.patch.multiple(deepspeed.DeepSpeedEngine, **skipped),
+            mock.patch.multiple(deepspeed.DeepSpeedEngine, **replaced),
+            mock.patch.object(deepspeed.runtime.engine, "BF16_Optimizer", _FlatStageOne),
         ):
             deepspeed.init_distributed(dist.get_backend())
             if self.stage == 3:
@@ -64,22 +107,26 @@ class ZeroEngine:
                 model=model, optimizer=self.optimizer, mpu=GroupsForDeepSpeed(), config=settings
             )[0]
         self._create_moments()
-        # Stage 1 in bf16 keeps whole fp32 gradients in flat buffers. We sum them without a copy.
-        self._flat_gradients: list[Tensor] = getattr(self._engine.optimizer, "fp32_groups_gradients_flat", [])
-        self._engine.enable_backward_allreduce = not self._flat_gradients
-        self._gradients: dict[Tensor, Tensor] = {}
-        if self._flat_gradients:
-            groups_of = self._engine.optimizer.bf16_groups, self._engine.optimizer.fp32_groups_gradients
-            self._gradients = dict(zip(*map(itertools.chain.from_iterable, groups_of), strict=True))
+        self._engine.enable_backward_allreduce = self.stage > 1
+        flat = self._engine.optimizer
+        buffers = (
+            zip(flat.fp32_groups_gradients_flat, flat.bf16_groups, strict=True) if self.stage == 1 else ()
+        )
+        self._reduction = Reduction(buffers, groups.data)
 
-    def open_gradient_sinks(self) -> bool:
-        """Let backward add straight into the fp32 gradients. False if the engine does not keep them whole."""
-        for module in self.modules if self._gradients else ():
-            module.gradient_sink = self._gradients[module.weight].view(module.shape)
-        return bool(self._gradients)
+    def open_gradient_sinks(self) -> None:
+        """Stage 1: let the products of backward add straight into the fp32 gradients."""
+        for module in self.modules:
+            module.gradient_sink = module.weight.grad
+
+    def overlap_reduction(self, passes: int, on_host: Callable[[Action], None]) -> None:
+        """Stage 1: reduce the gradients during the last of each step's backward passes."""
+        self._reduction.overlap(passes, on_host, {module.weight for module in self.modules if module.is_tied})
 
     def discard_gradients(self) -> None:
-        self._engine.optimizer.zero_grad()
+        """Stage 1. All data-parallel ranks must call this."""
+        self._reduction.finish()
+        self._engine.optimizer.clear_hp_grads()
 
     def forward(self, **inputs: Tensor) -> Tensor:
         return self._engine(**inputs)
@@ -92,8 +139,7 @@ class ZeroEngine:
         for module in self.modules:
             if module.is_tied:
                 self._sum_tied_gradient(module.weight)
-        if self._flat_gradients:
-            self._average_flat_gradients()
+        self._reduction.finish()
         self._engine.step()
         return math.inf if self._engine.optimizer.overflow else self.gradient_norm
 
@@ -107,19 +153,8 @@ class ZeroEngine:
         extremes = [torch.stack(flat.detach().aminmax()) for flat in self.flat_masters if flat.numel()]
         return bool(torch.cat(extremes).isfinite().all())
 
-    def _average_flat_gradients(self) -> None:
-        # Sinks and graphs bypass the hooks that set these, and the norm would leave those gradients out.
-        for flags in self._engine.optimizer.fp32_groups_has_gradients:
-            flags[:] = [True] * len(flags)
-        for flat in self._flat_gradients if self.groups.data.size() > 1 else ():
-            dist.all_reduce(flat.div_(self.groups.data.size()), group=self.groups.data)
-
-    def _sum_tied_gradient(self, weight: Any) -> None:
-        gradient = self._gradients.get(weight, weight.grad)
-        dist.all_reduce(gradient, group=self.groups.ends)
-        if self.groups.data.size() > 2:
-            # The copies lie at different places in DeepSpeed's buckets, so its sums would round differently.
-            dist.all_reduce(gradient.div_(self.groups.data.size()), group=self.groups.data)
+    def _sum_tied_gradient(self, weight: Tensor) -> None:
+        dist.all_reduce(weight.grad, group=self.groups.ends)
 
     @torch.no_grad()
     def read(self, module: Weighted, kind: str = WEIGHT) -> Tensor:
@@ -164,13 +199,8 @@ class ZeroEngine:
         place = slice(address.start, address.start + address.numel)
         return self.flat_masters[mapping.param_group_index], mapping.lp_fragment_address.start, place
 
-    @property
-    def updates(self) -> int:
-        """Updates applied so far, which Adam's bias correction depends on."""
-        return int(self.optimizer.state[self.flat_masters[0]]["step"])
-
-    @updates.setter
-    def updates(self, count: int) -> None:
+    def set_updates(self, count: int) -> None:
+        """The updates applied so far, which Adam's bias correction depends on."""
         for state in self.optimizer.state.values():
             state["step"].fill_(count)
 
@@ -200,7 +230,9 @@ def _parameter_groups(modules: list[Weighted]) -> list[dict[str, Any]]:
     """
     matrices = [m.weight for m in sorted(modules, key=lambda m: not m.is_tied) if len(m.shape) == 2]
     gains = [module.weight for module in modules if len(module.shape) < 2]
-    last = {"params": gains, "weight_decay": 0.0} if gains else {"params": [matrices.pop()]}
+    last = (
+        {"params": gains, "weight_decay": 0.0, HOLDS_GAINS: True} if gains else {"params": [matrices.pop()]}
+    )
     return [{"params": matrices[:1]}, {"params": matrices[1:]}, last]
 
 

@@ -8,7 +8,7 @@ import torch
 from normstack.data_pipeline.corpus import Corpus
 from normstack.parallel.state import is_original
 from normstack.training.run_folder import RunFolder
-from normstack.training.trainer import Trainer, is_fused
+from normstack.training.trainer import Trainer
 
 
 def banner(trainer: Trainer, corpus: Corpus, folder: RunFolder) -> str:
@@ -19,9 +19,9 @@ def banner(trainer: Trainer, corpus: Corpus, folder: RunFolder) -> str:
     local = sum(math.prod(piece.shape) for module in originals for piece in module.pieces)
     parameters = round(world.sum([local])[0]) // layout.data
     constants = ", ".join(f"{name} = {value:g}" for name, value in trainer.blueprint.scheme.constants.items())
-    device = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "CPU"
-    precision = "bf16" if trainer.dtype == torch.bfloat16 else "fp32"
-    kernels = "fused" if is_fused(config, world.device) else "plain"
+    on_gpu = world.device.type == "cuda"
+    device = torch.cuda.get_device_name(world.device) if on_gpu else "CPU"
+    precision, kernels = train.precision_on(on_gpu), "fused" if train.is_fused_on(on_gpu) else "plain"
     padding = f", with {layout.padding} of padding" if layout.padding else ""
     lines = [
         ("model", f"{model.layers} blocks x {model.width}, {model.norm}, {parameters:,} parameters"),

@@ -93,7 +93,7 @@ class Checkpoints:
     def load(self, path: Path, manifest: dict[str, Any]) -> RunState:
         state = RunState.model_validate(manifest["state"])
         fill(self.trainer.engine, KINDS, TensorReader(path).value_of)
-        self.trainer.engine.updates = state.updates
+        self.trainer.engine.set_updates(state.updates)
         return state
 
     def clear_after(self, step: int, label: str) -> None:

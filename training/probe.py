@@ -103,6 +103,10 @@ def first_non_finite(trainer: Trainer, batch: np.ndarray) -> str:
         if value is not None and not value.isfinite().all():
             reached.append(place)
 
+    def as_new_streams(_block: Any, inputs: Any) -> tuple[Any, ...]:
+        """Or part of their gradient would go round the hooks, by a lean norm's rounded copy."""
+        return inputs[0], *(stream.view_as(stream) for stream in inputs[1:])
+
     def watch(block: Any, inputs: Any, streams: Any) -> None:
         for before, after in zip(inputs[1:], streams, strict=True):
             check(block.index, before)
@@ -112,6 +116,7 @@ def first_non_finite(trainer: Trainer, batch: np.ndarray) -> str:
 
     with ExitStack() as hooks:
         for block in trainer.blocks:
+            hooks.enter_context(block.register_forward_pre_hook(as_new_streams))
             hooks.enter_context(block.register_forward_hook(watch))
         trainer.accumulate(batch)
     trainer.update(0.0, largest_norm=-math.inf)

@@ -22,20 +22,14 @@ from normstack.parallel.pipeline import Pipeline, stage_indices
 from normstack.parallel.state import fill
 from normstack.parallel.tensor import tensor_group
 from normstack.parallel.world import World
-from normstack.parallel.zero import WEIGHT, ZeroEngine
-from normstack.training import fast_path
+from normstack.parallel.zero import HOLDS_GAINS, WEIGHT, ZeroEngine
+from normstack.training import fast_path, graphs
 from normstack.training.muon import MuonSlice
 from normstack.training.optimizer import Optimizer
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    precision = config.train.precision
-    is_bf16 = precision == "bf16" or (precision == "auto" and device.type == "cuda")
-    return torch.bfloat16 if is_bf16 else torch.float32
-
-
-def is_fused(config: Config, device: torch.device) -> bool:
-    return config.train.kernels == "fused" or (config.train.kernels == "auto" and device.type == "cuda")
+    return torch.float32 if config.train.precision_on(device.type == "cuda") == "fp32" else torch.bfloat16
 
 
 class Trainer:
@@ -47,13 +41,16 @@ class Trainer:
         self.groups = create_groups(self.layout, world)
         self.rows = self.layout.rows(self.groups.data.rank())
         self.dtype = compute_dtype(config, world.device)
+        train = config.train
+        # Under recomputation the lean norm's copy of each block's input would only add to what is kept.
+        is_lean = train.fast_path and self.dtype == torch.bfloat16 and train.recompute == "none"
         self.blueprint = Blueprint(
             config.model,
             create_scheme(config.model),
             vocab_size,
             tensor_group(self.groups.tensor, config.parallel.sequence),
-            norm_kernel(is_fused(config, world.device)),
-            config.train.recompute,
+            norm_kernel(train.is_fused_on(world.device.type == "cuda"), is_lean),
+            train.recompute,
             eos_id if config.data.mask_documents else None,
         )
         blocks = stage_blocks(config, vocab_size)
@@ -81,25 +78,29 @@ class Trainer:
             }
             cast(Optimizer, self.engine.optimizer).muon_slices = slices
         # DeepSpeed averages the gradients over the data-parallel ranks; we want their sum.
-        self._loss_scale = self.layout.data / (config.train.global_batch * config.data.seq_len)
+        self._loss_scale = self.layout.data / (train.global_batch * config.data.seq_len)
         self._pipeline = self._create_pipeline() if self.layout.pipeline > 1 else None
-        self._graph: fast_path.MicroStepGraph | None = None
-        self._may_record = False
-        if config.train.fast_path:
+        if train.precision == "fp8":
+            fast_path.multiply_in_fp8(self.blocks, world.device)
+        if train.fast_path:
             fast_path.fuse(self.blocks, world.device)
-            has_sinks = self.engine.open_gradient_sinks()
-            self._may_record = (
-                has_sinks and world.device.type == "cuda" and config.train.recompute != "selective"
-            )
+        self._may_record = False
+        if train.fast_path and config.parallel.zero == 1:  # the other stages work through hooks
+            self.engine.open_gradient_sinks()
+            self.engine.overlap_reduction(self.layout.micro_steps, graphs.Recording.on_host)
+            self._may_record = graphs.can_record(world.device) and len(self.stages) == 1
 
     def _create_pipeline(self) -> Pipeline:
+        streams = self._example_streams()
+        return Pipeline(self.stages, self.groups.pipeline, streams, self.layout.micro_steps, self._loss_scale)
+
+    def _example_streams(self) -> list[Tensor]:
         group = self.blueprint.group
         tokens = (
             self.layout.micro_batch * self.config.data.seq_len // (group.size if group.splits_tokens else 1)
         )
         stream = torch.empty(tokens, self.config.model.width, device=self.world.device, requires_grad=True)
-        streams = [stream] * self.blueprint.scheme.streams
-        return Pipeline(self.stages, self.groups.pipeline, streams, self.layout.micro_steps, self._loss_scale)
+        return [stream] * self.blueprint.scheme.streams
 
     def initialise(self) -> None:
         seed = self.config.run.seed
@@ -112,7 +113,7 @@ class Trainer:
     def update(self, lr: float, largest_norm: float = math.inf) -> float:
         """Returns the gradient norm before clipping. Above `largest_norm`, or not finite, nothing changes."""
         for group in self.engine.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * (self.config.optim.gain_lr_ratio if HOLDS_GAINS in group else 1)
         self._largest_norm = largest_norm
         return self.engine.step()
 
@@ -122,18 +123,20 @@ class Trainer:
 
     def _run(self, batch: np.ndarray) -> list[Tensor]:
         tokens, targets = self._padded(batch)
+        size = self.layout.micro_batch
+        if self._may_record and torch.is_grad_enabled():
+            self._record(tokens[:size])
         if self._pipeline:
             return self._pipeline.run(tokens, targets)
-        micro_batches = list(
-            zip(tokens.split(self.layout.micro_batch), targets.split(self.layout.micro_batch), strict=True)
-        )
-        if not (self._may_record and torch.is_grad_enabled()):
-            return [self._micro_step(*micro_batch) for micro_batch in micro_batches]
-        if self._graph is None:
-            self._graph = fast_path.MicroStepGraph(
-                self._micro_step, micro_batches[0], self.engine.discard_gradients
-            )
-        return [self._graph(*micro_batch) for micro_batch in micro_batches]
+        return [self._micro_step(*each) for each in zip(tokens.split(size), targets.split(size), strict=True)]
+
+    def _record(self, tokens: Tensor) -> None:
+        (stage,) = self.stages
+        if "forward" not in vars(stage):
+            examples = [tokens, tokens, *(() if stage.is_first else self._example_streams())]
+            in_flight = min(self.layout.micro_steps, self.layout.pipeline - self.groups.pipeline.rank())
+            recorded = graphs.RecordedStage(stage.forward, examples, in_flight, self.engine.discard_gradients)
+            vars(stage)["forward"] = recorded
 
     def _micro_step(self, tokens: Tensor, targets: Tensor) -> Tensor:
         loss = self.engine.forward(tokens=tokens, targets=targets) * self._loss_scale
@@ -144,7 +147,8 @@ class Trainer:
     @contextmanager
     def without_graph(self) -> Iterator[None]:
         """Hooks do not run in a replay. The graph's memory is freed, and it is recorded again afterwards."""
-        may_record, self._may_record, self._graph = self._may_record, False, None
+        may_record, self._may_record = self._may_record, False
+        vars(self.stages[0]).pop("forward", None)
         yield
         self._may_record = may_record
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from normstack.analysis.hugging_face.names import SETTINGS
 from normstack.configs.schema import Config
 
 Peer = tuple[nn.Module, Callable[[Tensor, Tensor], Tensor]]
@@ -56,16 +57,11 @@ def hf(config: Config, options: Collection[str]) -> Peer:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
-    ours = config.model
-    sizes = {
-        "vocab_size": config.data.vocab_size,
-        "hidden_size": ours.width,
-        "intermediate_size": ours.inner_width,
-        "num_hidden_layers": ours.layers,
-        "num_attention_heads": ours.heads,
-        "num_key_value_heads": ours.key_heads,
-        "max_position_embeddings": config.data.seq_len,
-    }
+    ours = config.model.model_copy(
+        update={"kv_heads": config.model.key_heads, "ffn_width": config.model.inner_width}
+    )
+    sizes = {theirs: getattr(ours, name) for name, theirs in SETTINGS.items()}
+    sizes |= {"vocab_size": config.data.vocab_size, "max_position_embeddings": config.data.seq_len}
     model = LlamaForCausalLM(LlamaConfig.from_dict(sizes | {"use_cache": False}))
     return model, lambda tokens, _targets: model(input_ids=tokens, labels=tokens).loss
 

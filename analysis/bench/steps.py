@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -18,7 +18,7 @@ from normstack.configs.sizes import flops_per_token
 from normstack.data_pipeline.token_files import LENGTH_TYPE, token_type, write_index
 from normstack.parallel.world import World
 from normstack.training import hardware, loop
-from normstack.training.fast_path import MicroStepGraph
+from normstack.training.graphs import Recording, warmed_up
 from normstack.training.lines import read_lines
 from normstack.training.trainer import compute_dtype
 
@@ -87,7 +87,7 @@ def _peer_steps(stack: str, config: Config, world: World) -> Sequence[float]:
     def clear() -> None:
         optimizer.zero_grad(set_to_none="graph" not in options)
 
-    micro_step = MicroStepGraph(eager, list(draw()), clear) if "graph" in options else eager
+    micro_step = _recorded(eager, draw(), clear) if "graph" in options else eager
     seconds = []
     for _ in range(train.steps):
         began = time.perf_counter()
@@ -98,3 +98,18 @@ def _peer_steps(stack: str, config: Config, world: World) -> Sequence[float]:
         losses[-1].item()  # waits for the device
         seconds.append(time.perf_counter() - began)
     return seconds
+
+
+def _recorded(
+    micro_step: Callable[..., Tensor], batch: Tensor, clear: Callable[[], None]
+) -> Callable[..., Tensor]:
+    with warmed_up(lambda: micro_step(*batch)):
+        recording = Recording(lambda: micro_step(*batch))
+    clear()
+
+    def replay(tokens: Tensor, targets: Tensor) -> Tensor:
+        torch.stack([tokens, targets], out=batch)
+        recording.replay()
+        return recording.result
+
+    return replay

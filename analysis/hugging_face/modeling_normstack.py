@@ -1,6 +1,5 @@
 """normstack's decoder behind transformers' interface. The equations are in the files that this imports."""
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ from normstack.model.decoder import EMBEDDING, HEAD, Decoder
 from normstack.model.decoding import continue_logits
 from normstack.model.schemes.base import REGISTRY
 from normstack.parallel.layers import ColumnLinear, RowLinear, Vocabulary, weighted_modules
+from normstack.parallel.projection import Activation
 
 
 class NormstackConfig(PretrainedConfig):
@@ -109,11 +109,11 @@ class _Layers(nn.Module):
         super().__init__()
         self.owner, self.paths = (owner,), [_layer(weight) for weight in weights]
 
-    def forward(self, x: Tensor, activation: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         embedding = self.owner[0].get_submodule(_layer(EMBEDDING))
         if not x.is_floating_point():
             return embedding(x)
-        x = (activation(x) if activation else x).to(next(embedding.parameters()).dtype)
+        x = (activation.forward(x) if activation else x).to(next(embedding.parameters()).dtype)
         outputs = [self.owner[0].get_submodule(path)(x) for path in self.paths]
         return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 

@@ -1,9 +1,9 @@
-# DeepNorm and Keel at 1,000 blocks x 16, without and with gains in the stream's norms.
+# DeepNorm and Keel at 1,000 blocks x 32, with the gains at 1/N of the rate and at all of it.
 extends: schemes.yaml
-plugins: gainless.py
-model: {layers: 1000, width: 16, ffn_width: 48}
-train: {steps: 120, eval_every: 60, diagnose_every: 200}
-optim: {name: muon, lr: 0.01, warmup_steps: 10}
+model: {layers: 1000}
+train: {steps: 250, eval_every: 50}
+optim: {name: muon, warmup_steps: 50}
 sweep:
   vary:
-    - model.scheme: [keel_gainless, deepnorm_gainless, keel, deepnorm]
+    - {model.scheme: deepnorm, optim.lr: 0.001, optim.gain_lr_ratio: 1}
+    - {model.scheme: [keel, deepnorm], optim.lr: 0.003, optim.gain_lr_ratio: 0.001}

@@ -1,7 +1,8 @@
 """The Triton kernels of scale, add and normalise. An absent operand is passed as None.
 
 Each program holds whole rows, and all arithmetic is fp32. Backward computes the row statistics again:
-it reads the row anyway, and the kernels are bound by memory.
+it reads the row anyway, and the kernels are bound by memory. Given `inverse_std`, it reads the norm's output
+in place of its input.
 """
 
 import triton
@@ -36,6 +37,13 @@ def _row_mean(values: tl.tensor, width: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _gain(gain_offset_ptr: tl.tensor, column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    gain = 1.0 + _load(gain_offset_ptr + column, column < width)
+    # Backward may divide the output by the gain, which bf16 can hit exactly 0 on its way to a negative value.
+    return tl.where(gain == 0.0, 1e-12, gain)
+
+
+@triton.jit
 def _standardise(
     total: tl.tensor, inside: tl.tensor, width: tl.tensor, eps: tl.tensor, CENTRE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -55,6 +63,8 @@ def forward_kernel(
     normed_ptr: tl.tensor,
     total_ptr: tl.tensor,
     updated_second_ptr: tl.tensor,
+    rounded_ptr: tl.tensor,
+    inverse_std_ptr: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     heads: tl.tensor,
@@ -77,18 +87,24 @@ def forward_kernel(
             tl.store(updated_second_ptr + offsets, _load(second_ptr + offsets, inside) + y, mask=inside)
     if total_ptr is not None:
         tl.store(total_ptr + offsets, total, mask=inside)
-    standard, _ = _standardise(total, inside, width, eps, CENTRE)
-    gain = 1.0 + _load(gain_offset_ptr + column, column < width)
-    tl.store(normed_ptr + offsets, standard * gain, mask=inside)
+    standard, inverse_std = _standardise(total, inside, width, eps, CENTRE)
+    normed = standard * _gain(gain_offset_ptr, column, width)
+    tl.store(normed_ptr + offsets, normed, mask=inside)
+    if rounded_ptr is not None:
+        tl.store(rounded_ptr + offsets, normed, mask=inside)
+    if inverse_std_ptr is not None:
+        tl.store(inverse_std_ptr + row, inverse_std, mask=row < rows)
 
 
 @triton.jit
 def backward_kernel(
-    total_ptr: tl.tensor,
+    kept_ptr: tl.tensor,
+    inverse_std_ptr: tl.tensor,
     gain_offset_ptr: tl.tensor,
     normed_grad_ptr: tl.tensor,
     total_grad_ptr: tl.tensor,
     second_grad_ptr: tl.tensor,
+    rounded_grad_ptr: tl.tensor,
     x_grad_ptr: tl.tensor,
     y_grad_ptr: tl.tensor,
     gain_grad_parts_ptr: tl.tensor,
@@ -106,15 +122,21 @@ def backward_kernel(
 ) -> None:
     """Each program walks many tiles and writes one row of the gain's gradient: no atomics, so it repeats."""
     columns = tl.arange(0, COLUMNS)
-    gain = 1.0 + _load(gain_offset_ptr + columns, columns < width)[None, :]
+    gain = _gain(gain_offset_ptr, columns, width)[None, :]
+    inverse_gain = 1.0 / gain
     gain_grad = tl.zeros((ROWS, COLUMNS), tl.float32)
     tile = tl.program_id(0)
     while tile < tl.cdiv(rows, ROWS):
         row, column, inside = _tile(tile, rows, width, ROWS, COLUMNS)
         offsets = row * width + column
-        total = _load(total_ptr + _strided(row, column, heads, token_stride, head_stride), inside)
+        kept = _load(kept_ptr + _strided(row, column, heads, token_stride, head_stride), inside)
+        if inverse_std_ptr is None:
+            standard, inverse_std = _standardise(kept, inside, width, eps, CENTRE)
+        else:
+            standard, inverse_std = kept * inverse_gain, _load(inverse_std_ptr + row, row < rows)
         normed_grad = _load(normed_grad_ptr + offsets, inside)
-        standard, inverse_std = _standardise(total, inside, width, eps, CENTRE)
+        if rounded_grad_ptr is not None:
+            normed_grad += _load(rounded_grad_ptr + offsets, inside)
         gain_grad += normed_grad * standard
 
         standard_grad = normed_grad * gain

@@ -19,6 +19,8 @@ class NormCall(NamedTuple):
     alpha: float = 1.0
     scale: float = 1.0
     for_sublayer: bool = False
+    gives_sum: bool = True
+    """False where the sum is not used, which spares writing it."""
 
 
 class Operations(ABC):
@@ -51,11 +53,11 @@ class Operations(ABC):
 
     def norm(self, name: str, x: Tensor, y: Tensor | None = None, alpha: float = 1.0) -> Tensor:
         """Norm(alpha * x + y), as a stream."""
-        return self.normalise(name, NormCall(x, y, alpha=alpha))[0]
+        return self.normalise(name, NormCall(x, y, alpha=alpha, gives_sum=False))[0]
 
     def pre_norm(self, name: str, x: Tensor, y: Tensor | None = None) -> Tensor:
         """Norm(x + y), rounded for a sublayer to read."""
-        return self.normalise(name, NormCall(x, y, for_sublayer=True))[0]
+        return self.normalise(name, NormCall(x, y, for_sublayer=True, gives_sum=False))[0]
 
     def add_pre_norm(self, name: str, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """x + y as a stream, and its norm for a sublayer to read."""
@@ -64,7 +66,7 @@ class Operations(ABC):
 
     def dual_norm(self, name: str, x: Tensor, second: Tensor, y: Tensor, scale: float = 1.0) -> Streams:
         """Both streams take y: Norm(x + scale * y) and second + y."""
-        normed, _, updated = self.normalise(name, NormCall(x, y, second, scale=scale))
+        normed, _, updated = self.normalise(name, NormCall(x, y, second, scale=scale, gives_sum=False))
         assert updated is not None
         return normed, updated
 

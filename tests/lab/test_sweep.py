@@ -101,24 +101,6 @@ def test_runs_get_gpus_of_their_own(monkeypatch):
     assert slots([], 8, 1, None, 2) == [{"OMP_NUM_THREADS": "4"}] * 2
 
 
-def test_the_shipped_plugin_only_leaves_out_gains(tiny_corpus, tmp_path):
-    small = [
-        "model.layers=2",
-        "data.seq_len=16",
-        "train.steps=2",
-        "train.eval_every=0",
-        "train.peak_tflops=1",
-    ]
-    run("sweep", "thousand", f"run.dir={tmp_path}", f"data.sources={tiny_corpus}", *small, "--jobs", 2)
-    for scheme in ("keel", "deepnorm"):
-        plain, gainless = (
-            lines(tmp_path / f"{name}-2-lr0.01-seed0" / "metrics.jsonl")[0]
-            for name in (scheme, f"{scheme}_gainless")
-        )
-        assert gainless["loss"] == pytest.approx(plain["loss"], rel=1e-6)
-        assert gainless["grad_norm"] < plain["grad_norm"]
-
-
 def test_a_ramp_to_an_absurd_rate_finds_a_limit(swept, tmp_path):
     settings = ["sweep.vary={optim.lr: 6}", "sweep.max_lr_test=true", "train.steps=12"]
     run(*swept[0][:2], f"run.dir={tmp_path}", *settings)

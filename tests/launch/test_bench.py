@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from normstack.analysis.bench.peers import hf
+from normstack.analysis.bench.plot import best_rates
 from normstack.configs.loader import load_config
 from normstack.model.blueprint import Blueprint
 from normstack.model.decoder import Decoder
@@ -25,6 +26,28 @@ def test_a_step_is_measured_beside_a_peer(tiny_config, tmp_path):
     assert all(row["tokens_per_s"] > 0 for row in rows)
     assert json.loads((tmp_path / "1-normstack.json").read_text())["traceEvents"]
     assert "Did you mean 'titan'" in run("bench", "step", "demo", "--peer", "titen", status=2)
+
+
+def test_the_plot_takes_each_shape_at_its_best_micro_batch(tmp_path):
+    cases = [("24x64", "train.micro_batch=2", 9), ("24x64", "train.micro_batch=4", 7), ("200x8", "", 3)]
+    rows = [
+        {"stack": "normstack", "shape": shape, "varied": varied, "tokens_per_s": rate}
+        for shape, varied, rate in cases
+    ]
+    rows += [
+        rows[0] | {"varied": "model.scheme=keel"},
+        {"stack": "hf", "shape": "24x64", "failed": "", "varied": ""},
+    ]
+    assert best_rates(rows) == {
+        "normstack": {"24x64": 9, "200x8": 3},
+        "normstack model.scheme=keel": {"24x64": 9},
+    }
+    saved, picture = tmp_path / "rows.jsonl", tmp_path / "depth.PNG"
+    saved.write_text("\n")
+    assert "no measured row" in run("bench", "plot", saved, "--out", picture, status=2)
+    saved.write_text("\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
+    run("bench", "plot", saved, "--out", picture)
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 def test_norms_are_as_accurate_as_their_type_allows(tmp_path):

@@ -16,15 +16,16 @@ from tests.model.triton_modes import COMPILED
 PRESETS = [load_config(name).model for name in preset_names()]
 
 
-def compile_call(shape, centre, has_operands):
+def compile_call(shape, centre, has_operands, lean=False):
     """For the forward and the backward kernel: bytes of spilled registers, and the types of offsets."""
     from triton import knobs
 
     COMPILED.clear()
     x = torch.zeros(shape, dtype=torch.float32 if has_operands else torch.bfloat16, requires_grad=True)
     y, second = (x.bfloat16(), x.clone()) if has_operands else (None, None)
-    spec = NormSpec(centre, 1e-5, 1.0, 1.0, torch.bfloat16)
-    outputs = norm_kernel(True)(x, y, second, torch.zeros(shape[-1], dtype=torch.bfloat16), spec)
+    spec = NormSpec(centre, 1e-5, 1.0, 1.0, torch.float32 if lean else torch.bfloat16)
+    outputs = norm_kernel(True, lean)(x, y, second, torch.zeros(shape[-1], dtype=torch.bfloat16), spec)
+    outputs += tuple(getattr(outputs[0], "rounded", {}).values())
     sum(output.sum() for output in outputs if output is not None).backward()
     reports = []
     for kernel in COMPILED:
@@ -46,8 +47,9 @@ def assert_compiles_well(run_compiler, *call):
 
 
 @pytest.mark.parametrize("width", sorted({model.width for model in PRESETS}))
-def test_the_fullest_call_fits_the_registers(run_compiler, width):
-    assert_compiles_well(run_compiler, (64, width), True, True)
+@pytest.mark.parametrize("lean", [False, True])
+def test_the_fullest_call_fits_the_registers(run_compiler, width, lean):
+    assert_compiles_well(run_compiler, (64, width), True, True, lean)
 
 
 @pytest.mark.parametrize("size", sorted({model.head_size for model in PRESETS}))

@@ -8,7 +8,16 @@ import torch
 from normstack.model.blueprint import norm_kernel
 from normstack.model.kernels import plain
 from normstack.model.kernels.plain import NormSpec
-from tests.model.helpers import DEVICE, SCHEMES, assert_near, joined, loss_and_gradients, moved_model
+from normstack.parallel.layers import ColumnLinear, TensorGroup
+from tests.model.helpers import (
+    DEVICE,
+    SCHEMES,
+    assert_near,
+    joined,
+    loss_and_gradients,
+    moved_model,
+    random_tokens,
+)
 
 FP32, BF16 = torch.float32, torch.bfloat16
 # bf16: one unit in the last place, as the interpreter truncates where a GPU rounds.
@@ -109,6 +118,89 @@ def check_model(scheme, norm, recompute):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_scheme_fused_matches_float64(run_fused, scheme, norm, recompute):
     run_fused(check_model, scheme, norm, recompute)
+
+
+def check_lean_operation(centre, out_dtype, gives_sum):
+    generator = torch.Generator().manual_seed(0)
+    x, y, second, *incoming = torch.randn(7, 9, 50, generator=generator).to(DEVICE)
+    offset = (0.3 * torch.randn(50, generator=generator)).index_fill(0, torch.tensor([3]), -1)  # a gain of 0
+    operands, weight = (
+        (x, y.to(BF16), second, offset.to(DEVICE, BF16)),
+        torch.eye(50, dtype=BF16, device=DEVICE),
+    )
+    layer = ColumnLinear(50, {"weight": 50}, TensorGroup())
+    layer.weight.data = weight
+
+    def results(add_norm):
+        leaves = [operand.detach().requires_grad_() for operand in operands]
+        normed, total, updated = add_norm(*leaves, NormSpec(centre, 1e-5, 2.5, 0.5, out_dtype, gives_sum))
+        outputs = [normed, layer(normed), updated, total][: 3 + gives_sum]
+        loss = sum((output * grad).sum() for output, grad in zip(outputs, incoming, strict=False))
+        return *outputs, *torch.autograd.grad(loss, leaves)
+
+    for found, expected in zip(results(norm_kernel(True, lean=True)), results(plain.add_norm), strict=True):
+        assert_near(found, expected, LIMITS[BF16])
+    assert found[3].item() == pytest.approx(expected[3].item(), rel=0.05)
+
+
+@both_norms
+@pytest.mark.parametrize(("out_dtype", "gives_sum"), [(FP32, False), (BF16, True)], ids=["post", "pre"])
+def test_the_lean_norm_rebuilds_its_input_even_through_a_gain_of_zero(
+    run_fused, centre, out_dtype, gives_sum
+):
+    run_fused(check_lean_operation, centre, out_dtype, gives_sum)
+
+
+def check_changed_stream():
+    x, offset = torch.ones(2, 16, device=DEVICE, requires_grad=True), torch.zeros(16, device=DEVICE)
+    normed = norm_kernel(True, lean=True)(x, None, None, offset, NormSpec(False, 1e-9, 1.0, 1.0, FP32))[0]
+    layer = ColumnLinear(16, {"weight": 1}, TensorGroup())
+    layer.weight.data = torch.ones(1, 16, dtype=BF16, device=DEVICE)
+    assert layer(normed.mul_(2)).flatten().tolist() == [32, 32]
+
+
+def test_a_stream_changed_in_place_is_rounded_again(run_fused):
+    run_fused(check_changed_stream)
+
+
+def check_lean_model(scheme):
+    settings = {"layers": 2, "kv_heads": 2}
+
+    def gradients(**blueprint):
+        return joined(loss_and_gradients(moved_model(scheme, settings, BF16, **blueprint))[1])
+
+    exact = joined(loss_and_gradients(moved_model(scheme, settings, BF16).double())[1])
+    usual = gradients(add_norm=norm_kernel(True))
+    error = ((usual - exact).norm() / exact.norm()).item()
+    assert_near(gradients(add_norm=norm_kernel(True, lean=True)), exact, 2 * error, "gradients")
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_lean_norms_stay_within_the_noise_of_bf16(run_fused, scheme):
+    run_fused(check_lean_model, scheme)
+
+
+def kept_bytes(lean):
+    """For a token in a block of width 48 and FFN width 128."""
+
+    def total(layers):
+        settings = {"layers": layers, "width": 48, "heads": 1, "ffn_width": 128}
+        decoder, kept = moved_model("deepnorm", settings, BF16, add_norm=norm_kernel(True, lean)), []
+        with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+            decoder(tokens=random_tokens(), targets=random_tokens())
+        weights = {weight.data_ptr() for weight in decoder.parameters()}
+        storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in kept}
+        return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+
+    return (total(3) - total(2)) / random_tokens().numel()
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="attention kernels pad what they keep")
+def test_a_lean_block_keeps_only_what_its_products_and_attention_need(run_fused):
+    # In bf16: both sublayers' inputs, q, k, v, attention's output, gate and up. In fp32: attention's log-sum.
+    needed = 2 * (6 * 48 + 2 * 128) + 4
+    assert run_fused(kept_bytes, True) == needed + 2 * 4
+    assert run_fused(kept_bytes, False) == needed + 2 * 4 * 48
 
 
 def check_far_rows():

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from normstack.model import loss
-from normstack.model.ffn import gelu, swiglu
+from normstack.model.ffn import ACTIVATIONS
 from normstack.parallel.layers import IGNORED_TARGET, TensorGroup
 from normstack.parallel.projection import project
 
@@ -31,11 +31,11 @@ def test_a_confident_token_keeps_its_small_gradient_in_bf16():
     assert logits.grad[0].tolist() == pytest.approx([-3.3535e-4, 3.3535e-4], rel=2**-8)
 
 
-@pytest.mark.parametrize("activation", [None, gelu, swiglu])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS.values()])
 def test_a_projection_keeps_only_its_input_and_can_add_to_a_sink(activation):
-    x = random(5, 12 if activation is swiglu else 6).float().requires_grad_()
+    x = random(5, 12 if activation is ACTIVATIONS["swiglu"] else 6).float().requires_grad_()
     weight, upstream, sink = random(4, 6).float().requires_grad_(), random(5, 4).float(), torch.ones(4, 6)
-    plain = functional.linear(activation(x) if activation else x, weight)
+    plain = functional.linear(activation.forward(x) if activation else x, weight)
     x_grad, weight_grad = torch.autograd.grad(plain, (x, weight), upstream)
     result = project(x, weight, activation, sink)
     assert [kept.data_ptr() for kept in result.grad_fn.saved_tensors] == [x.data_ptr()]

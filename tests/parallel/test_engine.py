@@ -14,6 +14,7 @@ VOCAB = 50
 ZEROS = ["zero=1", "zero=2", "zero=3", "zero=2 parallel.offload=true", "zero=3 parallel.offload=true"]
 ENGINES = [f"parallel.{zero} train.precision={precision}" for zero in ZEROS for precision in ("fp32", "bf16")]
 PIPELINES = [f"parallel.pipeline=2 train.precision={precision}" for precision in ("fp32", "bf16")]
+GAIN_CASES = ["optim.name=muon", "parallel.pipeline=2", "parallel.zero=2", "parallel.zero=3"]
 
 
 def create(world, settings):
@@ -79,6 +80,26 @@ def decay_and_small_steps(world):
     }
 
 
+def first_moves(world, settings):
+    """Adam's first step moves a weight by the rate. The largest move of the vectors, and of the embedding."""
+    trainer = create(world, f"optim.gain_lr_ratio=0.25 optim.weight_decay=0 {settings}")
+    engine = trainer.engine
+    before = {module: engine.read(module) for module in engine.modules}
+    trainer.accumulate(batch(trainer))
+    trainer.update(1e-2)
+    moves = {module: (engine.read(module) - value).abs().max().item() for module, value in before.items()}
+    return max(move for module, move in moves.items() if len(module.shape) == 1), moves[engine.modules[0]]
+
+
+def replaced_gradient(world):
+    trainer = create(world, "")
+    trainer.stages[0].zero_grad()
+    trainer.accumulate(batch(trainer))
+    with pytest.raises(RuntimeError) as refusal:
+        trainer.update(1e-3)
+    return str(refusal.value)
+
+
 def gathered_after_forward(world):
     from normstack.parallel import zero
 
@@ -97,6 +118,8 @@ def gathered_after_forward(world):
 
 def measure(world):
     found = {"decay": decay_and_small_steps(world), "gathered": gathered_after_forward(world)}
+    found |= {("moves", settings): first_moves(world, settings) for settings in GAIN_CASES}
+    found["replaced"] = replaced_gradient(world)
     for settings in ENGINES + PIPELINES:
         found["dropped", settings] = dropped_updates(world, settings)
         if "bf16" in settings:
@@ -130,6 +153,15 @@ def test_a_dropped_update_leaves_no_trace(found, settings):
 
 def test_decay_moves_the_masters_of_matrices_only(found):
     assert sorted(found["decay"]) == [(1, 1.0), (2, pytest.approx(1 - 0.5e-4, abs=1e-7))]
+
+
+@pytest.mark.parametrize("settings", GAIN_CASES)
+def test_gains_move_at_their_own_rate(found, settings):
+    assert found["moves", settings] == pytest.approx((0.25e-2, 1e-2), rel=1e-3)
+
+
+def test_a_gradient_that_left_the_flat_buffer_is_not_silently_lost(found):
+    assert "gradient was replaced" in found["replaced"]
 
 
 def test_zero_3_does_not_prefetch_the_whole_model(found):

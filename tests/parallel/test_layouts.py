@@ -28,7 +28,7 @@ OPTIONS = [
     ["model.tie_embeddings=false", "model.tie_embeddings=true"],
     ["train.precision=fp32", "train.precision=bf16"],
     ["data.mask_documents=false", "data.mask_documents=true"],
-    ["model.kv_heads=2", "model.kv_heads=1 model.qk_norm=true model.activation=gelu"],
+    ["model.kv_heads=2", "model.kv_heads=1 model.qk_norm=true model.activation=gelu optim.gain_lr_ratio=0.5"],
     ["train.fast_path=false", "train.fast_path=true"],
     ["optim.name=adamw", "optim.name=muon"],
 ]
