@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from normstack.configs.schema import OptimConfig
 from normstack.model.initial_weights import initialised_decoder
 from normstack.model.kernels import plain
 from normstack.parallel import fp8
-from normstack.parallel.layers import TensorGroup, weighted_modules
+from normstack.parallel.layers import TensorGroup, Vocabulary, Weighted, weighted_modules
 from normstack.parallel.zero import MOMENTS, WEIGHT
 from normstack.training.muon import is_orthogonalised, orthogonalise
 from normstack.training.trainer import Trainer
@@ -33,15 +34,7 @@ class Reference:
             for module in modules
             if optim.name == "muon" and is_orthogonalised(module.pieces[0])
         }
-        weights = [module.weight for module in modules if module not in self.muon_momenta]
-        groups: list[dict[str, Any]] = [
-            {"params": [weight for weight in weights if weight.dim() == 2]},
-            {
-                "params": [weight for weight in weights if weight.dim() != 2],
-                "weight_decay": 0.0,
-                "lr": optim.lr * optim.gain_lr_ratio,
-            },
-        ]
+        groups = [_own_group(module, optim) for module in modules if module not in self.muon_momenta]
         self.adamw = torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, optim.weight_decay)
 
     def step(self, batch: np.ndarray) -> tuple[float, float]:
@@ -82,3 +75,10 @@ class Reference:
                 value = self.adamw.state[module.weight][MOMENTS[0]]
             found |= {piece.name: piece.of_local(value) for piece in module.pieces}
         return found
+
+
+def _own_group(module: Weighted, optim: OptimConfig) -> dict[str, Any]:
+    if len(module.shape) < 2:
+        return {"params": [module.weight], "lr": optim.lr * optim.gain_lr_ratio, "weight_decay": 0.0}
+    ratio = optim.embedding_lr_ratio if isinstance(module, Vocabulary) else 1
+    return {"params": [module.weight], "lr": optim.lr * ratio}

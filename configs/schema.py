@@ -177,13 +177,15 @@ class TrainConfig(Section):
 
 class OptimConfig(Section):
     name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
-    """`muon` updates the blocks' matrices by Muon and all else by AdamW, at the same rate."""
+    """`muon` updates the blocks' matrices by Muon and all else by AdamW."""
     muon_momentum: Fraction = Field(default=0.95, lt=1)
     """Decay rate of Muon's momentum."""
     lr: Positive = 3e-4
     """Peak learning rate."""
+    embedding_lr_ratio: float = Field(default=1.0, ge=0, le=1000)
+    """The rate of the embedding and the output head, as a multiple of `lr`."""
     gain_lr_ratio: float = Field(default=1.0, ge=0, le=1000)
-    """The rate of norm gains and other vectors, as a share of the matrices' rate."""
+    """The rate of norm gains and other vectors, as a multiple of `lr`."""
     warmup_steps: Whole = 100
     """Steps of linear warm-up."""
     schedule: Annotated[Literal["cosine", "wsd", "constant"], AnyCase] = "cosine"

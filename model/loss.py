@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from normstack.parallel.layers import IGNORED_TARGET, TensorGroup
-
-# A chunk should fit a CPU's cache, and keep a GPU busy for longer than its launches take.
-CHUNK_ELEMENTS = {"cpu": 2**18, "cuda": 2**26}
+from normstack.parallel.layers import IGNORED_TARGET, TensorGroup, chunk_elements
 
 
 def summed_loss(logits: Tensor, targets: Tensor, group: TensorGroup) -> Tensor:
@@ -21,8 +18,7 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, group: TensorGroup) -> Tensor:
         gradient = logits.detach()
-        # Across ranks each chunk costs three collectives, so there the chunks are large on any device.
-        rows = max(1, CHUNK_ELEMENTS["cuda" if group.size > 1 else logits.device.type] // logits.shape[1])
+        rows = max(1, chunk_elements(logits.device, group.size) // logits.shape[1])
         chunks = zip(gradient.split(rows), targets.clamp(min=0).split(rows), strict=True)
         losses = torch.cat([group.cross_entropy_in_place(*chunk) for chunk in chunks])
         is_ignored = targets == IGNORED_TARGET

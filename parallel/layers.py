@@ -13,6 +13,13 @@ from normstack.parallel.projection import Activation, Products, project
 IGNORED_TARGET = -1
 # Matrix products are fastest when a rank's share of the vocabulary is a multiple of this.
 VOCABULARY_ALIGNMENT = 64
+# A chunk of work should fit a CPU's cache, and keep a GPU busy for longer than its launches take.
+CHUNK_ELEMENTS = {"cpu": 2**18, "cuda": 2**26}
+
+
+def chunk_elements(device: torch.device, ranks: int) -> int:
+    """Across ranks each chunk costs collectives, so there the chunks are large on any device."""
+    return CHUNK_ELEMENTS["cuda" if ranks > 1 else device.type]
 
 
 class TensorGroup:

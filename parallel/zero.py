@@ -14,15 +14,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from normstack.configs.layout import BUCKET_ELEMENTS
-from normstack.configs.schema import Config
+from normstack.configs.schema import Config, OptimConfig
 from normstack.parallel.groups import Groups, GroupsForDeepSpeed
-from normstack.parallel.layers import Weighted, weighted_modules
+from normstack.parallel.layers import Vocabulary, Weighted, weighted_modules
 from normstack.parallel.libraries import deepspeed
 from normstack.parallel.reduction import Action, Reduction
 
 WEIGHT = "weight"
 MOMENTS = ("exp_avg", "exp_avg_sq")
-HOLDS_GAINS = "holds_gains"
+LR_RATIO = "lr_ratio"
+"""In a parameter group: its rate as a share of the schedule's."""
 
 OptimizerFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 
@@ -102,7 +103,7 @@ class ZeroEngine:
                 deepspeed.zero.Init(
                     model, groups.data, config_dict_or_path=settings, mpu=GroupsForDeepSpeed()
                 )
-            self.optimizer = create_optimizer(_parameter_groups(self.modules))
+            self.optimizer = create_optimizer(_parameter_groups(self.modules, config.optim))
             self._engine = deepspeed.initialize(
                 model=model, optimizer=self.optimizer, mpu=GroupsForDeepSpeed(), config=settings
             )[0]
@@ -223,17 +224,21 @@ class ZeroEngine:
             self._engine.destroy()
 
 
-def _parameter_groups(modules: list[Weighted]) -> list[dict[str, Any]]:
-    """Always three, as DeepSpeed runs a collective per group across the stages.
+def _parameter_groups(modules: list[Weighted], optim: OptimConfig) -> list[dict[str, Any]]:
+    """Always three, as DeepSpeed runs a collective per group across the stages: a matrix fills an empty one.
 
-    A tied matrix is alone in its group, so that both copies are sliced and rounded alike.
+    A tied matrix is thus alone in its group, so that both copies are sliced and rounded alike.
     """
-    matrices = [m.weight for m in sorted(modules, key=lambda m: not m.is_tied) if len(m.shape) == 2]
+    vocabularies = [module.weight for module in modules if isinstance(module, Vocabulary)]
+    matrices = [m.weight for m in modules if len(m.shape) == 2 and not isinstance(m, Vocabulary)]
     gains = [module.weight for module in modules if len(module.shape) < 2]
-    last = (
-        {"params": gains, "weight_decay": 0.0, HOLDS_GAINS: True} if gains else {"params": [matrices.pop()]}
-    )
-    return [{"params": matrices[:1]}, {"params": matrices[1:]}, last]
+
+    def group(weights: list[nn.Parameter], **settings: float) -> dict[str, Any]:
+        return {"params": weights, **settings} if weights else {"params": [matrices.pop()]}
+
+    first = group(vocabularies, **{LR_RATIO: optim.embedding_lr_ratio})
+    last = group(gains, weight_decay=0.0, **{LR_RATIO: optim.gain_lr_ratio})
+    return [first, {"params": matrices}, last]
 
 
 def _settings(config: Config, dtype: torch.dtype, parameters: int) -> dict[str, Any]:

@@ -14,14 +14,13 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from normstack.configs.schema import OptimConfig
-from normstack.parallel.layers import Piece
+from normstack.parallel.layers import Piece, chunk_elements
 from normstack.parallel.zero import MOMENTS, ZeroEngine
 
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 # AdamW's updates have about this RMS, so both optimizers take the same rate (Liu et al., arXiv 2502.16982).
 UPDATE_RMS = 0.2
-BATCH_ELEMENTS = 2**26
 
 
 def is_orthogonalised(piece: Piece) -> bool:
@@ -119,8 +118,9 @@ class MuonSlice:
                 values[first : first + math.prod(piece.shape)].view(piece.shape)
             )
         tensor = self.engine.groups.tensor
+        elements = chunk_elements(values.device, tensor.size())
         for (shape, whole_shape), views in alike.items():
-            count, split = max(1, BATCH_ELEMENTS // math.prod(whole_shape)), 1 + (shape[0] == whole_shape[0])
+            count, split = max(1, elements // math.prod(whole_shape)), 1 + (shape[0] == whole_shape[0])
             for batch in (views[first : first + count] for first in range(0, len(views), count)):
                 whole = torch.stack(batch)
                 if tensor.size() > 1:

@@ -22,7 +22,7 @@ from normstack.parallel.pipeline import Pipeline, stage_indices
 from normstack.parallel.state import fill
 from normstack.parallel.tensor import tensor_group
 from normstack.parallel.world import World
-from normstack.parallel.zero import HOLDS_GAINS, WEIGHT, ZeroEngine
+from normstack.parallel.zero import LR_RATIO, WEIGHT, ZeroEngine
 from normstack.training import fast_path, graphs
 from normstack.training.muon import MuonSlice
 from normstack.training.optimizer import Optimizer
@@ -113,7 +113,7 @@ class Trainer:
     def update(self, lr: float, largest_norm: float = math.inf) -> float:
         """Returns the gradient norm before clipping. Above `largest_norm`, or not finite, nothing changes."""
         for group in self.engine.optimizer.param_groups:
-            group["lr"] = lr * (self.config.optim.gain_lr_ratio if HOLDS_GAINS in group else 1)
+            group["lr"] = lr * group.get(LR_RATIO, 1)
         self._largest_norm = largest_norm
         return self.engine.step()
 

@@ -68,6 +68,7 @@ def hf(config: Config, options: Collection[str]) -> Peer:
 
 def torchscale(config: Config, _options: Collection[str]) -> Peer:
     """The DeepNorm authors' decoder. Its FFN has two matrices, so it is wider for the same weights."""
+    sys.modules["timm.models.layers"] = mock.MagicMock()  # only stochastic depth needs it
     from torchscale.architecture.config import DecoderConfig
     from torchscale.architecture.decoder import Decoder
 

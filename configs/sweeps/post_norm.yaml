@@ -1,8 +1,8 @@
-# Post-Norm against DeepNorm as the depth grows, with and without warm-up.
-extends: schemes.yaml
-optim: {lr: 0.002}
+# Post-Norm against DeepNorm as the depth grows, at width 64 and a constant rate.
+extends: demo
+train: {steps: 400, checkpoint_every: 1000, eval_every: 200, eval_batches: 16}
+optim: {lr: 0.001, warmup_steps: 0, schedule: constant}
 sweep:
   vary:
-    - {model.layers: [4, 16], model.scheme: [post, deepnorm], optim.warmup_steps: [40, 0]}
-    - {model.layers: 8, model.scheme: post, optim.warmup_steps: [40, 0]}
-    - {model.layers: 100, model.scheme: [deepnorm, post], optim.warmup_steps: 40}
+    - {model.layers: [6, 24], model.scheme: [post, deepnorm]}
+    - {model.layers: 100, model.scheme: [post, deepnorm, pre, keel]}

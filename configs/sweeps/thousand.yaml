@@ -5,5 +5,5 @@ train: {steps: 250, eval_every: 50}
 optim: {name: muon, warmup_steps: 50}
 sweep:
   vary:
-    - {model.scheme: deepnorm, optim.lr: 0.001, optim.gain_lr_ratio: 1}
+    - {model.scheme: deepnorm, optim.lr: 0.001}
     - {model.scheme: [keel, deepnorm], optim.lr: 0.003, optim.gain_lr_ratio: 0.001}

@@ -125,4 +125,4 @@ class _AddNorm(torch.autograd.Function):
         backward_kernel[(programs,)](
             rows, inverse_std, gain_offset, *incoming, rounded_grad, x_grad, y_grad, parts, **arguments
         )
-        return x_grad, y_grad, second_grad, parts.sum(0).to(gain_offset.dtype), None, None
+        return x_grad, y_grad, second_grad, parts.sum(0), None, None

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from normstack.model import loss
 from normstack.model.ffn import ACTIVATIONS
-from normstack.parallel.layers import IGNORED_TARGET, TensorGroup
+from normstack.parallel.layers import CHUNK_ELEMENTS, IGNORED_TARGET, TensorGroup
 from normstack.parallel.projection import project
 
 
@@ -16,7 +16,7 @@ def random(*shape):
 
 @pytest.mark.parametrize("chunk", [1, 40, 10**6])
 def test_the_chunked_loss_is_cross_entropy(monkeypatch, chunk):
-    monkeypatch.setitem(loss.CHUNK_ELEMENTS, "cpu", chunk)
+    monkeypatch.setitem(CHUNK_ELEMENTS, "cpu", chunk)
     logits = (50 * random(7, 13)).index_fill(1, torch.tensor([12]), -torch.inf).requires_grad_()
     targets = torch.tensor([0, 3, IGNORED_TARGET, 11, 5, 5, IGNORED_TARGET])
     expected = functional.cross_entropy(logits, targets, ignore_index=IGNORED_TARGET, reduction="sum")

@@ -14,7 +14,12 @@ VOCAB = 50
 ZEROS = ["zero=1", "zero=2", "zero=3", "zero=2 parallel.offload=true", "zero=3 parallel.offload=true"]
 ENGINES = [f"parallel.{zero} train.precision={precision}" for zero in ZEROS for precision in ("fp32", "bf16")]
 PIPELINES = [f"parallel.pipeline=2 train.precision={precision}" for precision in ("fp32", "bf16")]
-GAIN_CASES = ["optim.name=muon", "parallel.pipeline=2", "parallel.zero=2", "parallel.zero=3"]
+RATE_CASES = [
+    "parallel.zero=1",
+    "parallel.pipeline=2 model.tie_embeddings=true",
+    "parallel.zero=2",
+    "parallel.zero=3",
+]
 
 
 def create(world, settings):
@@ -81,14 +86,22 @@ def decay_and_small_steps(world):
 
 
 def first_moves(world, settings):
-    """Adam's first step moves a weight by the rate. The largest move of the vectors, and of the embedding."""
-    trainer = create(world, f"optim.gain_lr_ratio=0.25 optim.weight_decay=0 {settings}")
+    """Adam's first step moves a weight by the rate. The largest move of each kind of weight."""
+    from normstack.parallel.layers import Vocabulary
+
+    ratios = "optim.gain_lr_ratio=0.25 optim.embedding_lr_ratio=3"
+    trainer = create(world, f"{ratios} optim.weight_decay=0 optim.eps=1e-12 {settings}")
     engine = trainer.engine
     before = {module: engine.read(module) for module in engine.modules}
     trainer.accumulate(batch(trainer))
     trainer.update(1e-2)
-    moves = {module: (engine.read(module) - value).abs().max().item() for module, value in before.items()}
-    return max(move for module, move in moves.items() if len(module.shape) == 1), moves[engine.modules[0]]
+    moves = {}
+    for module, value in before.items():
+        kind = (
+            "gain" if len(module.shape) == 1 else "vocabulary" if isinstance(module, Vocabulary) else "matrix"
+        )
+        moves.setdefault(kind, set()).add(round((engine.read(module) - value).abs().max().item(), 5))
+    return world.collect(moves)
 
 
 def replaced_gradient(world):
@@ -118,7 +131,7 @@ def gathered_after_forward(world):
 
 def measure(world):
     found = {"decay": decay_and_small_steps(world), "gathered": gathered_after_forward(world)}
-    found |= {("moves", settings): first_moves(world, settings) for settings in GAIN_CASES}
+    found |= {("moves", settings): first_moves(world, settings) for settings in RATE_CASES}
     found["replaced"] = replaced_gradient(world)
     for settings in ENGINES + PIPELINES:
         found["dropped", settings] = dropped_updates(world, settings)
@@ -155,9 +168,9 @@ def test_decay_moves_the_masters_of_matrices_only(found):
     assert sorted(found["decay"]) == [(1, 1.0), (2, pytest.approx(1 - 0.5e-4, abs=1e-7))]
 
 
-@pytest.mark.parametrize("settings", GAIN_CASES)
-def test_gains_move_at_their_own_rate(found, settings):
-    assert found["moves", settings] == pytest.approx((0.25e-2, 1e-2), rel=1e-3)
+@pytest.mark.parametrize("settings", RATE_CASES)
+def test_each_kind_of_weight_moves_at_its_own_rate(found, settings):
+    assert found["moves", settings] == [{"gain": {0.0025}, "vocabulary": {0.03}, "matrix": {0.01}}] * 2
 
 
 def test_a_gradient_that_left_the_flat_buffer_is_not_silently_lost(found):

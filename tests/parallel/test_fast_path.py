@@ -1,6 +1,7 @@
 """Recorded stages, overlapped reduction and FP8, in the trainer."""
 
 import math
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from normstack.configs.loader import load_config
 from normstack.model.schemes import scheme_names
-from tests.commands import ON_GPU, on_ranks, run
+from tests.commands import ON_GPU, lines, on_ranks, run
 from tests.fake_graphs import Graph, fake_graphs
 from tests.parallel.test_engine import batch, create, state
 
@@ -127,6 +128,25 @@ def test_trouble_is_placed_without_the_graphs_and_training_goes_on(found):
     place, norm = found["trouble"]
     assert place.startswith("block 1, whose output")
     assert 0 < norm < math.inf
+
+
+PATCHES = ExitStack()
+
+
+def record_from_now_on():
+    PATCHES.enter_context(fake_graphs())
+
+
+def test_a_whole_run_follows_the_plain_path(tiny_config, tmp_path):
+    """With validation, diagnostics and checkpoints between the replays."""
+    settings = ["demo"] if ON_GPU else [tiny_config, "train.steps=12", "train.eval_every=5"]
+    curves = []
+    for is_fast in (False, True):
+        folder = tmp_path / str(is_fast)
+        run("train", *settings, f"run.dir={folder}", f"train.fast_path={is_fast}", before=record_from_now_on)
+        curves.append([line.get("val_loss", line["loss"]) for line in lines(folder / "metrics.jsonl")])
+    assert curves[1] == pytest.approx(curves[0], rel=2e-2 if ON_GPU else 1e-5)
+    assert curves[1][-1] < curves[1][0]
 
 
 @pytest.mark.parametrize("setting", ["data.seq_len=24", "model.ffn_width=40", "model.width=40"])

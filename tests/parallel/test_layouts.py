@@ -27,8 +27,11 @@ OPTIONS = [
     [f"train.recompute={mode}" for mode in ("none", "selective", "full")],
     ["model.tie_embeddings=false", "model.tie_embeddings=true"],
     ["train.precision=fp32", "train.precision=bf16"],
-    ["data.mask_documents=false", "data.mask_documents=true"],
-    ["model.kv_heads=2", "model.kv_heads=1 model.qk_norm=true model.activation=gelu optim.gain_lr_ratio=0.5"],
+    [
+        "data.mask_documents=false",
+        "data.mask_documents=true optim.gain_lr_ratio=0.5 optim.embedding_lr_ratio=2",
+    ],
+    ["model.kv_heads=2", "model.kv_heads=1 model.qk_norm=true model.activation=gelu"],
     ["train.fast_path=false", "train.fast_path=true"],
     ["optim.name=adamw", "optim.name=muon"],
 ]
