@@ -38,7 +38,7 @@ def _draw(piece: Piece, blueprint: Blueprint, seed: int) -> Tensor:
     values = generator.standard_normal(piece.whole_shape, dtype=np.float32)
     if limit := blueprint.scheme.truncate_at:
         flat = values.reshape(-1)
-        outliers = np.flatnonzero(np.abs(flat) > limit)
+        outliers = np.flatnonzero((flat > limit) | (flat < -limit))  # no second copy of the values
         while outliers.size:
             flat[outliers] = generator.standard_normal(outliers.size, dtype=np.float32)
             outliers = outliers[np.abs(flat[outliers]) > limit]

@@ -6,6 +6,7 @@ data-parallel neighbours and tensor-parallel peers, so the update is the same in
 
 import math
 from collections import defaultdict
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -63,9 +64,10 @@ class MuonSlice:
         self.others = [
             slice(before[1], after[0]) for before, after in pairwise(edges) if before[1] < after[0]
         ]
-        self._plan_exchange()
 
-    def _plan_exchange(self) -> None:
+    @cached_property
+    def _exchange(self) -> tuple[list[range], list[int]]:
+        """What goes to each data-parallel rank, and how much comes from it. A dry run never asks."""
         data, size = self.engine.groups.data, len(self.flat)
         reaches: list = [None] * data.size()
         dist.all_gather_object(reaches, (self.low, self.high), data)
@@ -74,8 +76,8 @@ class MuonSlice:
             low, high = (edge + (reader - holder) * size for edge in reaches[reader])
             return range(size)[max(0, low) : max(0, high)]
 
-        self._sent = [part(data.rank(), reader) for reader in range(data.size())]
-        self._received = [len(part(holder, data.rank())) for holder in range(data.size())]
+        sent = [part(data.rank(), reader) for reader in range(data.size())]
+        return sent, [len(part(holder, data.rank())) for holder in range(data.size())]
 
     @torch.no_grad()
     def step(self, group: dict) -> None:
@@ -102,11 +104,10 @@ class MuonSlice:
     def _with_neighbours(self, values: Tensor) -> Tensor:
         if self.engine.groups.data.size() == 1:
             return values
-        outgoing = torch.cat([values[part.start : part.stop] for part in self._sent])
+        sent, received = self._exchange
+        outgoing = torch.cat([values[part.start : part.stop] for part in sent])
         wider = values.new_empty(self.high - self.low)
-        dist.all_to_all_single(
-            wider, outgoing, self._received, list(map(len, self._sent)), self.engine.groups.data
-        )
+        dist.all_to_all_single(wider, outgoing, received, list(map(len, sent)), self.engine.groups.data)
         return wider
 
     def _orthogonalised(self, values: Tensor) -> Tensor:

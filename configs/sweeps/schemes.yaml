@@ -5,7 +5,6 @@ train: {steps: 200, checkpoint_every: 1000, eval_every: 100, eval_batches: 16, d
 optim: {warmup_steps: 40}
 sweep:
   vary:
-    - optim.lr: [0.01, 0.003]
-      model.scheme: [pre, keel, deepnorm, post, hybrid, hybrid_star, span, olmo2, learned, sub_ln, sandwich,
-                     mix_ln, residual, ln_scaling, siamese]
-    - {optim.lr: 0.01, model.scheme: hyper}
+    - {optim.lr: [0.001, 0.003, 0.01], model.scheme: [post, deepnorm, hybrid, hybrid_star, span]}
+    - optim.lr: [0.003, 0.01, 0.03]
+      model.scheme: [pre, keel, siamese, olmo2, learned, sub_ln, sandwich, mix_ln, residual, ln_scaling, hyper]

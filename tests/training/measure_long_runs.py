@@ -22,6 +22,7 @@ def test_pause_and_restart(tmp_path):
     command = [sys.executable, "-m", "normstack", "train", "125m", f"run.dir={tmp_path}", "data.seq_len=64"]
     command += ["data.sources=builtin:stdlib", "train.global_batch=4", "train.checkpoint_every=8"]
     command += ["train.diagnose_every=0", "train.eval_every=0", "train.keep_last=1"]
+    command += ["model.scheme=deepnorm", "optim.name=adamw"]
     subprocess.run([*command, "train.steps=26"], check=True)
     seconds = {line["step"]: 4 * 64 / line["tokens_per_s"] for line in lines(tmp_path / "metrics.jsonl")}
     usual = statistics.median(seconds.values())
