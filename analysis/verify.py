@@ -112,7 +112,7 @@ def compare(config: Config, world: World) -> dict[str, Difference]:
     if "weights" in limits:
         found["weights"] = [_worst_tensor(trainer, WEIGHT, reference.tensors(WEIGHT), weight_sizes)]
     found["replicas"] = [replica_gap(trainer.engine)]
-    trainer.engine.close()
+    trainer.close()
     ranks = world.collect(found)
     return {
         name: Difference(*max(max(rank[name]) for rank in ranks), limit=limits.get(name, 0.0))

@@ -39,6 +39,11 @@ class _FlatStageOne(deepspeed.runtime.bf16_optimizer.BF16_Optimizer):
         options["bfloat16_config"] = SimpleNamespace(enabled=True, immediate_grad_update=True)
         super().__init__(*arguments, **options)
 
+    @torch.no_grad()
+    def _flatten_dense_tensors_aligned(self, *arguments: Any) -> Tensor:
+        """With a history, it would tie each weight's node to the default stream, which no graph may touch."""
+        return super()._flatten_dense_tensors_aligned(*arguments)
+
     def create_grad_acc_hooks(self) -> None:
         self.gradients: dict[Tensor, Tensor] = {}
         for weights, parts in zip(self.bf16_groups, self.fp32_groups_gradients, strict=True):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from normstack.configs.errors import SettingError
 from normstack.model.block import Block
 from normstack.parallel import fp8
 from normstack.parallel.projection import Activation, Products
@@ -18,6 +19,7 @@ ATTENTION_ORDER = [
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
+FP8_CAPABILITY = (8, 9)
 _PROCESS_WIDE = ExitStack()
 
 
@@ -32,6 +34,8 @@ def fuse(blocks: Sequence[Block], device: torch.device) -> None:
 
 def multiply_in_fp8(blocks: Sequence[Block], device: torch.device) -> None:
     """Uncompiled, the rounding would cost a GPU more than the products save."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
+        raise SettingError("train.precision", "fp8 needs an L40, an H100 or a later GPU. Use bf16.")
     for block in blocks:
         fp8.use_in(block, Products(*(_compiled(function, device) for function in fp8.PRODUCTS)))
 

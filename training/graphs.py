@@ -1,5 +1,6 @@
 """CUDA graphs: a stage's forward and backward are recorded once, and replayed without the host."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ def can_record(device: torch.device) -> bool:
 @contextmanager
 def warmed_up(work: Callable[[], object]) -> Iterator[None]:
     """Where recordings are made: on a stream of their own, after `work` has done all one-time set-up."""
+    gc.collect()  # nodes of earlier passes belong to another stream, and no graph may be freed meanwhile
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     # Backward stays on this thread, since only the thread that began a graph may end it.

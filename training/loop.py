@@ -87,7 +87,7 @@ class Run:
         while (status := self._run_steps()) == ExitStatus.DIVERGED and self._roll_back():
             pass
         self.checkpoints.close()
-        self.trainer.engine.close()
+        self.trainer.close()
         self._end(status)
         return status
 

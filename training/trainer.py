@@ -148,9 +148,16 @@ class Trainer:
     def without_graph(self) -> Iterator[None]:
         """Hooks do not run in a replay. The graph's memory is freed, and it is recorded again afterwards."""
         may_record, self._may_record = self._may_record, False
-        vars(self.stages[0]).pop("forward", None)
+        self._forget_graphs()
         yield
         self._may_record = may_record
+
+    def _forget_graphs(self) -> None:
+        vars(self.stages[0]).pop("forward", None)
+
+    def close(self) -> None:
+        self._forget_graphs()  # NCCL cannot shut down while a graph holds one of its collectives
+        self.engine.close()
 
     def _padded(self, batch: np.ndarray) -> tuple[Tensor, Tensor]:
         """Tokens and targets, filled up with sequences of weight zero so that all ranks keep time."""

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from normstack.configs.errors import SettingError
 from normstack.model.ffn import ACTIVATIONS
 from normstack.parallel import fp8
 from normstack.parallel.projection import project
@@ -39,6 +40,12 @@ def test_gradients_of_any_size_keep_their_precision(name, size):
     results = zip(both_ways(*operands, fp8.PRODUCTS), both_ways(*operands), (0.05, 0.08, 0.08), strict=True)
     for found, expected, limit in results:
         assert_near(found, expected, limit)
+
+
+def test_a_gpu_without_fp8_is_refused():
+    an_a100 = mock.patch("torch.cuda.get_device_capability", return_value=(8, 0))
+    with an_a100, pytest.raises(SettingError, match="fp8 needs an L40"):
+        fast_path.multiply_in_fp8([], torch.device("cuda"))
 
 
 @pytest.mark.parametrize(("scheme", "in_fp8"), [("deepnorm", True), ("siamese", False)])

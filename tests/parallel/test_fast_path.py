@@ -1,5 +1,6 @@
 """Recorded stages, overlapped reduction and FP8, in the trainer."""
 
+import gc
 import math
 from contextlib import ExitStack
 from unittest import mock
@@ -79,10 +80,29 @@ def trouble_is_placed(world):
     return place, trainer.update(1e-3)
 
 
+def nodes_that_outlive_a_step(world, settings):
+    """On a GPU, such a node would keep the default stream and so break every later recording."""
+    trainer = create(world, f"train.fast_path=true {settings}")
+
+    def notes():
+        return [
+            torch.autograd.graph.get_gradient_edge(m.weight).node.metadata for m in trainer.engine.modules
+        ]
+
+    with trainer.without_graph():
+        trainer.accumulate(batch(trainer))
+    trainer.update(1e-3)
+    for note in notes():
+        note["seen"] = True
+    gc.collect()
+    return world.collect(sum("seen" in note for note in notes()))
+
+
 def measure(world):
     from normstack.parallel import reduction
 
     found = {settings: verified(world, f"{settings} train.precision=fp8") for settings in IN_FP8}
+    found["nodes"] = [nodes_that_outlive_a_step(world, f"parallel.pipeline={size}") for size in (1, 2)]
     with mock.patch.object(reduction, "BUCKET_ELEMENTS", 1500):
         found["plain"] = reductions_under_way(world, "")
         found["overlapped"] = reductions_under_way(world, "train.fast_path=true")
@@ -122,6 +142,10 @@ def test_backward_begins_every_reduction_and_changes_no_result(found, kind):
 
 def test_late_blocks_are_reduced_before_backward_reaches_the_first(found):
     assert found["early"] >= 3
+
+
+def test_nothing_ties_a_weight_to_the_stream_of_an_earlier_pass(found):
+    assert found["nodes"] == [[0] * 4] * 2
 
 
 def test_trouble_is_placed_without_the_graphs_and_training_goes_on(found):
