@@ -85,7 +85,7 @@ def test_memory_estimates_are_within_a_tenth_of_the_peak():
 
 def test_a_plan_gives_sizes_and_layouts_that_can_be_pasted(tiny_corpus):
     output = run("plan", "deep", "--gpus", 48, "--device", "A100", f"data.sources={tiny_corpus}")
-    parameters = 200 * (4 * 768**2 + 3 * 768 * 2048 + 5 * 768 + 3 * 128) + (2 * 340 + 3) * 768
+    parameters = 200 * (4 * 768**2 + 3 * 768 * 2048 + 2 * 768) + 2 * 340 * 768
     assert f"parameters  {parameters:,}\n" in output
     assert f"checkpoint  {12 * parameters / 2**30:.2f} GiB" in output
     assert f"tokens      {56000 * 256 * 2048:,}" in output
@@ -104,9 +104,7 @@ def test_a_plan_says_when_nothing_fits():
 
 def test_a_rank_of_a_large_job_builds_only_its_share():
     output = run("plan", "7b", "--gpus", 512, "--dry-run")
-    matrices, gains = (
-        32 * (4 * 4096**2 + 3 * 4096 * 11008) + 2 * 32000 * 4096,
-        32 * (5 * 4096 + 384) + 3 * 4096,
-    )
+    matrices = 32 * (4 * 4096**2 + 3 * 4096 * 11008) + 2 * 32000 * 4096
+    gains = 32 * (5 * 4096 + 3 * 128) + 3 * 4096
     assert f"tensor 2 x pipeline 1 x data 256: {matrices // 2 + gains:,} parameters" in output
     assert float(re.search(r"([\d.]+) GiB of host memory", output)[1]) < 1
