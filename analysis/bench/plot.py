@@ -17,7 +17,7 @@ def best_rates(rows: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, float]]
     """Tokens a second, by line and by shape."""
     lines: dict[str, dict[str, float]] = {}
     for row in rows:
-        if "tokens_per_s" in row:
+        if row.keys() >= {"stack", "shape", "varied", "tokens_per_s"}:
             varied = [each for each in row["varied"].split() if each.partition("=")[0] not in ALONG_A_LINE]
             rates = lines.setdefault(" ".join([row["stack"], *varied]), {})
             rates[row["shape"]] = max(row["tokens_per_s"], rates.get(row["shape"], 0))

@@ -43,7 +43,7 @@ def test_the_plot_takes_each_shape_at_its_best_micro_batch(tmp_path):
         "normstack model.scheme=keel": {"24x64": 9},
     }
     saved, picture = tmp_path / "rows.jsonl", tmp_path / "depth.PNG"
-    saved.write_text("\n")
+    saved.write_text('{"step": 1, "tokens_per_s": 5}\n')  # a run's metrics
     assert "no measured row" in run("bench", "plot", saved, "--out", picture, status=2)
     saved.write_text("\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
     run("bench", "plot", saved, "--out", picture)
