@@ -14,6 +14,7 @@ from normstack.parallel.layers import offer_rounded
 
 TILE_ELEMENTS = 2048
 ELEMENTS_PER_WARP = 512
+MOST_WARPS = 16
 PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
@@ -39,7 +40,11 @@ def tiling(width: int) -> dict[str, int]:
     """Narrow rows share a tile, so that every program has enough loads in flight."""
     columns = triton.next_power_of_2(width)
     rows = max(1, TILE_ELEMENTS // columns)
-    return {"ROWS": rows, "COLUMNS": columns, "num_warps": min(16, rows * columns // ELEMENTS_PER_WARP)}
+    return {
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "num_warps": min(MOST_WARPS, rows * columns // ELEMENTS_PER_WARP),
+    }
 
 
 @cache
@@ -122,6 +127,8 @@ class _AddNorm(torch.autograd.Function):
         tiles, arguments = _launch_arguments(rows, ctx.spec)
         programs = min(tiles, _resident_programs(kept.device))
         parts = kept.new_empty((programs, kept.shape[-1]), dtype=torch.float32)
+        if inverse_std is not None:  # it has more operands, and would spill registers
+            arguments["num_warps"] = min(MOST_WARPS, 2 * arguments["num_warps"])
         backward_kernel[(programs,)](
             rows, inverse_std, gain_offset, *incoming, rounded_grad, x_grad, y_grad, parts, **arguments
         )
