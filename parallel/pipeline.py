@@ -1,6 +1,7 @@
 """Runs a step's micro-batches through this rank's stages, on a 1F1B or interleaved 1F1B schedule."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ class Pipeline:
         device, count = streams[0].device, len(modules) * group.size()
         dist.all_reduce(torch.zeros(1, device=device), group=group)  # NCCL wants a collective before sends
         loss = torch.zeros((), device=device, requires_grad=True)
+        self._micro_steps = micro_steps
         stages = self._stages = [
             PipelineStage(
                 module,
@@ -55,6 +57,17 @@ class Pipeline:
         run = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
         run(tokens=tokens, targets=targets, target=targets, losses=losses, return_outputs=False)
         return losses
+
+    def most_in_flight(self, number: int) -> int:
+        """How many micro-batches this rank's stage `number` can have between their forward and backward."""
+        stage, schedule = self._stages[number], self._schedule
+        if isinstance(schedule, Schedule1F1B):
+            return min(self._micro_steps, stage.num_stages - stage.stage_index)
+        actions = filter(None, schedule.pipeline_order[stage.group_rank])
+        kinds = [
+            action.computation_type.name for action in actions if action.stage_index == stage.stage_index
+        ]
+        return max(accumulate(1 if kind == "FORWARD" else -1 for kind in kinds))
 
     def _ask_for_stream_gradients(self) -> None:
         """torch 2.11 does so only as it makes the receive buffers, and not if an evaluation comes first."""

@@ -88,7 +88,7 @@ class Trainer:
         if train.fast_path and config.parallel.zero == 1:  # the other stages work through hooks
             self.engine.open_gradient_sinks()
             self.engine.overlap_reduction(self.layout.micro_steps, graphs.Recording.on_host)
-            self._may_record = graphs.can_record(world.device) and len(self.stages) == 1
+            self._may_record = graphs.can_record(world.device)
 
     def _create_pipeline(self) -> Pipeline:
         streams = self._example_streams()
@@ -131,12 +131,13 @@ class Trainer:
         return [self._micro_step(*each) for each in zip(tokens.split(size), targets.split(size), strict=True)]
 
     def _record(self, tokens: Tensor) -> None:
-        (stage,) = self.stages
-        if "forward" not in vars(stage):
-            examples = [tokens, tokens, *(() if stage.is_first else self._example_streams())]
-            in_flight = min(self.layout.micro_steps, self.layout.pipeline - self.groups.pipeline.rank())
-            recorded = graphs.RecordedStage(stage.forward, examples, in_flight, self.engine.discard_gradients)
-            vars(stage)["forward"] = recorded
+        for number, stage in enumerate(self.stages):
+            if "forward" not in vars(stage):
+                examples = [tokens, tokens, *(() if stage.is_first else self._example_streams())]
+                in_flight = self._pipeline.most_in_flight(number) if self._pipeline else 1
+                vars(stage)["forward"] = graphs.RecordedStage(
+                    stage.forward, examples, in_flight, self.engine.discard_gradients
+                )
 
     def _micro_step(self, tokens: Tensor, targets: Tensor) -> Tensor:
         loss = self.engine.forward(tokens=tokens, targets=targets) * self._loss_scale
@@ -153,7 +154,8 @@ class Trainer:
         self._may_record = may_record
 
     def _forget_graphs(self) -> None:
-        vars(self.stages[0]).pop("forward", None)
+        for stage in self.stages:
+            vars(stage).pop("forward", None)
 
     def close(self) -> None:
         self._forget_graphs()  # NCCL cannot shut down while a graph holds one of its collectives

@@ -18,6 +18,7 @@ LAYOUTS = [
     "model.scheme=deepnorm",
     "parallel.pipeline=2 model.scheme=siamese model.tie_embeddings=true train.precision=bf16",
     "parallel.pipeline=4 model.scheme=residual",
+    "parallel.pipeline=2 parallel.interleave=3 model.tie_embeddings=true",
     "parallel.pipeline=2 parallel.tensor=2 parallel.sequence=true model.scheme=hybrid",
     "parallel.tensor=2 train.recompute=full optim.name=muon",
     "parallel.pipeline=2 train.recompute=selective data.mask_documents=true",
