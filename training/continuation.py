@@ -6,7 +6,7 @@ from typing import Any
 
 from normstack.configs.errors import SettingError
 from normstack.configs.loader import resolved_settings
-from normstack.configs.schema import Config
+from normstack.configs.schema import Config, OptimConfig
 from normstack.data_pipeline.corpus import Corpus
 from normstack.parallel.checkpoint_folder import (
     MANIFEST,
@@ -88,11 +88,13 @@ def has_same_samples(config: Config, corpus: Corpus, manifest: dict[str, Any]) -
 
 
 def changes(config: Config, manifest: dict[str, Any], prefixes: tuple[str, ...]) -> dict[str, str]:
-    """`key: old -> new` by key. A setting that the checkpoint does not know yet counts as unchanged."""
-    found = {}
+    """`key: old -> new` by key. An optimizer's setting that the checkpoint predates had its default."""
+    found, saved = {}, manifest["config"]
+    if "optim" in saved:
+        saved = saved | {"optim": OptimConfig().model_dump(mode="json") | saved["optim"]}
     for section, settings in resolved_settings(config).items():
         for name, now in settings.items() if isinstance(settings, dict) else ():
-            key, before = f"{section}.{name}", manifest["config"].get(section, {}).get(name, now)
+            key, before = f"{section}.{name}", saved.get(section, {}).get(name, now)
             if key.startswith(prefixes) and before != now:
                 found[key] = f"{key} {before} -> {now}"
     return found

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from normstack.configs.loader import load_config
+from normstack.parallel.checkpoint_folder import read_manifest
+from normstack.training.continuation import changes
 from tests import commands
 from tests.training.runs import board_steps, column
 
@@ -17,3 +20,10 @@ def test_a_format_1_run_continues_as_it_would_have(tmp_path):
     assert column(run, "loss")[3:] == pytest.approx([3.1603318, 3.4443104, 3.0369215], rel=1e-5)
     assert column(run, "grad_norm")[3:] == pytest.approx([1.1135077, 1.4037951, 1.0834800], rel=1e-5)
     assert board_steps(run)["loss/train"] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_setting_newer_than_the_checkpoint_is_reported_when_it_leaves_its_default():
+    run = Path(__file__).parent / "format_v1/run"
+    config = load_config(str(run / "config.yaml"), ["optim.gain_lr_ratio=0.5"])
+    found = changes(config, read_manifest(run / "checkpoints/step-3"), ("optim.",))
+    assert list(found.values()) == ["optim.gain_lr_ratio 1.0 -> 0.5"]
