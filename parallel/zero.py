@@ -267,11 +267,7 @@ def _settings(config: Config, dtype: torch.dtype, parameters: int) -> dict[str, 
         "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # its own needs a compiler
-        "bf16": {
-            "enabled": dtype == torch.bfloat16,
-            "immediate_grad_update": True,
-            "check_grad_overflow": True,
-        },
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "timers": {"throughput": {"enabled": False}},

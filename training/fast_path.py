@@ -36,8 +36,9 @@ def multiply_in_fp8(blocks: Sequence[Block], device: torch.device) -> None:
     """Uncompiled, the rounding would cost a GPU more than the products save."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < FP8_CAPABILITY:
         raise SettingError("train.precision", "fp8 needs an L40, an H100 or a later GPU. Use bf16.")
+    products = Products(*(_compiled(function, device) for function in fp8.PRODUCTS))
     for block in blocks:
-        fp8.use_in(block, Products(*(_compiled(function, device) for function in fp8.PRODUCTS)))
+        fp8.use_in(block, products)
 
 
 @cache

@@ -96,10 +96,11 @@ CASES = {
 
 def compare_all(world, cases):
     from normstack.analysis.verify import compare, shrink
-    from normstack.parallel import zero
+    from normstack.parallel import reduction, zero
 
     if world.size == 3:
-        zero.BUCKET_ELEMENTS = 1500  # real models fill many buckets, and some matrices exceed one
+        # Real models fill many buckets, and some matrices exceed one.
+        zero.BUCKET_ELEMENTS = reduction.BUCKET_ELEMENTS = 1500
     results = {}
     configs = {case: load_config("demo", case.split()) for case in cases}
     # Cases of one layout share its process groups, whose threads would otherwise pile up.
