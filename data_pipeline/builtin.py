@@ -7,9 +7,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from normstack.configs.errors import InputError
+from normstack.configs.messages import say_aside
 from normstack.data_pipeline.inputs import InputFile, describe_file, paths_hash, running_stamps
 from normstack.data_pipeline.manifest import MANIFEST_NAME
-from normstack.data_pipeline.progress import say
 
 VOCAB_SIZE = 8192
 HELD_OUT = 0.03
@@ -30,7 +30,7 @@ def stdlib_folder() -> Path:
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not (folder / MANIFEST_NAME).exists():
-                say(f"Preparing Python's standard library as a corpus, once, in {folder}")
+                say_aside(f"Preparing Python's standard library as a corpus, once, in {folder}")
                 # One worker, as more would import the caller's main module again.
                 options = Options(VOCAB_SIZE, held_out=HELD_OUT, skip_bad=True, workers=1)
                 prepare_folder(files, folder, options, report=lambda _: None)

@@ -9,12 +9,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
+from normstack.configs.messages import say_aside
 from normstack.data_pipeline.documents import nothing_to_train_on
 from normstack.data_pipeline.encoding import Encoder, Position, read_jobs
 from normstack.data_pipeline.inputs import InputFile, paths_hash, running_stamps
 from normstack.data_pipeline.manifest import Manifest, Recipe
 from normstack.data_pipeline.part import Part
-from normstack.data_pipeline.progress import progress_display, say
+from normstack.data_pipeline.progress import progress_display
 from normstack.data_pipeline.tokenizer import Tokenizer, load_tokenizer
 from normstack.data_pipeline.tokenizer_training import ExcerptFinder, Sample, train_tokenizer
 from normstack.data_pipeline.workers import ordered_map
@@ -39,7 +40,7 @@ class Options:
 
 
 def prepare_folder(
-    files: Sequence[InputFile], out: Path, options: Options, report: Callable[[str], None] = say
+    files: Sequence[InputFile], out: Path, options: Options, report: Callable[[str], None] = say_aside
 ) -> Manifest | None:
     """Do what is left of one part. Gives the manifest once all parts are finished."""
     given = (

@@ -9,11 +9,9 @@ from time import monotonic
 from rich import progress
 from rich.console import Console
 
+from normstack.configs.messages import say_aside
+
 LINE_SECONDS = 15.0
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -45,6 +43,7 @@ def _line_printer(title: str, done_at_start: int, total: int) -> Callable[[int],
             printed = now
             rate = (done - done_at_start) / (now - started)
             left = timedelta(seconds=round((total - done) / rate))
-            say(f"{title}: {done / total:.1%} of {total / 1e6:,.0f} MB, {rate / 1e6:.1f} MB/s, {left} left")
+            share = f"{done / total:.1%} of {total / 1e6:,.0f} MB"
+            say_aside(f"{title}: {share}, {rate / 1e6:.1f} MB/s, {left} left")
 
     return report

@@ -8,6 +8,7 @@ import typer
 
 from normstack import __version__
 from normstack.configs.errors import ExitStatus, InputError, RunError
+from normstack.configs.messages import say_aside
 from normstack.launch.bench_command import bench
 from normstack.launch.model_commands import evaluate, export, generate, import_model
 from normstack.launch.placement import external_placement
@@ -64,7 +65,7 @@ def main() -> None:
     except (InputError, RunError) as error:
         placement = external_placement()
         if placement is None or placement.local_rank == 0:
-            print(f"error: {error}", file=sys.stderr)
+            say_aside(f"error: {error}")
         sys.exit(ExitStatus.BAD_INPUT if isinstance(error, InputError) else ExitStatus.CRASHED)
     except SystemExit as ending:
         interrupted = ending.code == 128 + signal.SIGINT  # typer's status for KeyboardInterrupt

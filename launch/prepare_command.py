@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from normstack.configs.errors import InputError, RunError
+from normstack.configs.messages import say_aside
 
 if TYPE_CHECKING:
     from normstack.data_pipeline.manifest import Manifest
@@ -74,7 +75,6 @@ def prepare(
 
     from normstack.data_pipeline.inputs import find_inputs
     from normstack.data_pipeline.prepare import Options, prepare_folder
-    from normstack.data_pipeline.progress import say
     from normstack.data_pipeline.workers import usable_cores
 
     out = out.expanduser()
@@ -91,7 +91,7 @@ def prepare(
     try:
         files = find_inputs(inputs, out)
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in Counter(f.kind for f in files).items())
-        say(f"Input files: {kinds}; {decimal(sum(file.size for file in files))} on disk.")
+        say_aside(f"Input files: {kinds}; {decimal(sum(file.size for file in files))} on disk.")
         manifest = prepare_folder(files, out, options)
     except OSError as error:
         raise InputError(f"{error.filename or out}: {error.strerror or error}.") from None
@@ -100,7 +100,7 @@ def prepare(
             "A worker died, perhaps for lack of memory. Continue with the same command and fewer --workers."
         ) from None
     except KeyboardInterrupt:
-        say("Stopped. The same command continues.")
+        say_aside("Stopped. The same command continues.")
         raise
     if manifest:
         _print_summary(manifest, out)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from normstack.configs.errors import ExitStatus, InputError, RunError, SettingError
 from normstack.configs.layout import plan_layout
+from normstack.configs.messages import say_aside
 from normstack.configs.schema import Config
 from normstack.data_pipeline.workers import usable_cores
 from normstack.launch.placement import Placement, external_placement
@@ -148,7 +149,7 @@ def _report(error: Exception, store: "Store | None", rank: int) -> ExitStatus:
                 time.sleep(1)  # leaving first would get that rank killed in mid-sentence
                 return ExitStatus(int(first_status))
     if isinstance(error, InputError | RunError):
-        print(f"error: {error}", file=sys.stderr)
+        say_aside(f"error: {error}")
     else:
-        print(f"rank {rank} crashed:\n{traceback.format_exc()}", end="", file=sys.stderr)
+        say_aside(f"rank {rank} crashed:\n{traceback.format_exc().rstrip()}")
     return status

@@ -3,13 +3,13 @@
 import os
 import signal
 import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from normstack.configs.errors import ExitStatus
 from normstack.configs.loader import load_config
+from normstack.configs.messages import say_aside
 from normstack.configs.slurm import SlurmConfig
 from normstack.launch.slurm import NORMSTACK, call_slurm
 from normstack.launch.slurm_restarts import Attempt, decide
@@ -84,4 +84,4 @@ def _job_state(job: str) -> str:
 
 
 def _say(message: str) -> None:
-    print(f"normstack: {message}", file=sys.stderr, flush=True)
+    say_aside(f"normstack: {message}")

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from normstack.configs.errors import ExitStatus
 from normstack.configs.loader import load_config
+from normstack.configs.messages import say_aside
 from normstack.launch.ranks import SHORTEST_START_SECONDS
 from normstack.launch.rendezvous import meet_through_note
 from normstack.launch.slurm import NORMSTACK
@@ -45,7 +45,7 @@ def run_torchrun(config_file: Path, ranks: int) -> int:
         rank, failure = error.get_first_failure()
         if failure.exitcode > 0:
             return failure.exitcode
-        print(f"error: rank {rank} was killed by {failure.signal_name()}.", file=sys.stderr)
+        say_aside(f"error: rank {rank} was killed by {failure.signal_name()}.")
         return ExitStatus.CRASHED
     return ExitStatus.FINISHED
 

@@ -12,6 +12,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from normstack.configs.errors import ExitStatus
+from normstack.configs.messages import say_aside
 from normstack.training.stopping import SIGNALS, stop_requested
 
 # How long the others get, once a rank has left, to finish what they are saying.
@@ -57,7 +58,7 @@ def start_child(target: Callable[..., object], job: tuple[Any, ...], start_metho
 def _overall_status(codes: list[int | None], first: int) -> int:
     killed = [(rank, signal.Signals(-code).name) for rank, code in enumerate(codes) if code and code < 0]
     for rank, name in killed:
-        print(f"error: rank {rank} was killed by {name}.", file=sys.stderr)
+        say_aside(f"error: rank {rank} was killed by {name}.")
     if killed or (not first and any(code != 0 for code in codes)):
         return ExitStatus.CRASHED
     return first

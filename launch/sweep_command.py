@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from normstack.configs.errors import ExitStatus, InputError
+from normstack.configs.messages import say
 from normstack.launch.arguments import Overrides
 from normstack.launch.placement import external_placement
 
@@ -28,7 +29,7 @@ def sweep(
 ) -> None:
     """Train every combination of some settings. The same command resumes."""
     from normstack.launch.sweep_folder import checked_sweep, record_sweep, tally, unfinished
-    from normstack.launch.sweep_local import run_locally, say
+    from normstack.launch.sweep_local import run_locally
 
     if external_placement():
         raise InputError("a sweep starts its own ranks. Run it without torchrun or srun, or with --slurm.")

@@ -5,11 +5,11 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any
 
 from normstack.configs.errors import ExitStatus, InputError
+from normstack.configs.messages import say
 from normstack.configs.schema import Config
 from normstack.data_pipeline.workers import usable_cores
 from normstack.launch.ranks import check_memory, count_ranks, run_ranks
@@ -64,11 +64,6 @@ def slots(gpus: Sequence[str], cores: int, ranks: int, jobs: int | None, runs: i
     for number, slot in enumerate(found if gpus else ()):
         slot["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[number % room * ranks :][:ranks])
     return found
-
-
-def say(message: str) -> None:
-    with suppress(BrokenPipeError):  # Ctrl-C ends `tee` first, and the runs must still save
-        print(message, flush=True)
 
 
 def _visible_gpus() -> list[str]:

@@ -5,12 +5,17 @@ import os
 import sys
 import threading
 import time
+import traceback
+from collections.abc import Iterator
 
 from normstack.configs.errors import ExitStatus
+from normstack.configs.messages import say_aside
 from normstack.parallel.world import World
 
 ROLL_CALL_SECONDS = 3.0
 LAST_RESORT_SECONDS = 15.0
+# The last resort writes a few bytes at a time, so the ranks of a node take turns.
+TURN_SECONDS, TURNS = 0.1, 16
 
 
 class Watchdog:
@@ -26,9 +31,11 @@ class Watchdog:
 
     def _watch(self) -> None:
         pause, waited, meetings = min(1.0, self._timeout / 4), 0.0, self._world.meetings
+        rank = self._world.rank
+        last_resort = LAST_RESORT_SECONDS + rank % TURNS * TURN_SECONDS
         while waited < self._timeout:
             # This timer needs no interpreter lock, so it fires even if this thread never runs again.
-            faulthandler.dump_traceback_later(self._timeout + LAST_RESORT_SECONDS, exit=True)
+            faulthandler.dump_traceback_later(self._timeout + last_resort, exit=True)
             if self._closed.wait(pause):
                 faulthandler.cancel_dump_traceback_later()
                 return
@@ -36,14 +43,11 @@ class Watchdog:
                 (waited + pause if meetings == self._world.meetings else 0.0),
                 self._world.meetings,
             )
-        faulthandler.dump_traceback_later(LAST_RESORT_SECONDS, exit=True)
-        rank = self._world.rank
-        print(
-            f"rank {rank}: no progress for {self._timeout:g} s (launch.timeout). Its stacks:", file=sys.stderr
-        )
-        faulthandler.dump_traceback()
+        faulthandler.dump_traceback_later(last_resort, exit=True)
+        report = [f"no progress for {self._timeout:g} s (launch.timeout). Its stacks:", *_other_stacks()]
         try:
-            print(f"rank {rank}: {self._roll_call()}", file=sys.stderr, flush=True)
+            say_aside("\n".join(f"rank {rank}: {line}" for line in report))
+            say_aside(f"rank {rank}: {self._roll_call()}")
         finally:
             os._exit(ExitStatus.CRASHED)
 
@@ -57,6 +61,16 @@ class Watchdog:
         if len(behind := [rank for rank in meetings if meetings[rank] == min(meetings.values())]) < len(keys):
             return f"the job was waiting for {_named(behind)}."
         return "all ranks are held up in the same part of the step."
+
+
+def _other_stacks() -> Iterator[str]:
+    """Reads no source file, since the disk may be what hangs."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    for thread, innermost in sys._current_frames().items():
+        if thread != threading.get_ident():
+            yield f"{names.get(thread, 'A native thread')}, most recent call first:"
+            for frame, line in traceback.walk_stack(innermost):
+                yield f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}'
 
 
 def _named(ranks: list[int]) -> str:

@@ -3,11 +3,12 @@
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn
+
+from normstack.configs.messages import say
 
 SECONDS_BETWEEN_LINES = 10.0
 
@@ -21,8 +22,7 @@ class Display:
 
     def say(self, message: str) -> None:
         if self._is_leader:
-            with suppress(BrokenPipeError):  # Ctrl-C ends `tee` first, and the run must still save
-                print(message, flush=True)
+            say(message)
 
     def show(self, line: Mapping[str, Any]) -> None:
         step, now = line["step"], time.monotonic()

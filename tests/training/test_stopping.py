@@ -1,3 +1,4 @@
+import re
 import signal
 from functools import partial
 
@@ -53,13 +54,19 @@ def test_a_crash_is_shown_once(disturbed):
 
 
 @pytest.mark.parametrize(
-    ("action", "verdict"),
+    ("action", "verdict", "places"),
     [
-        (partial(faults.send_self, signal.SIGSTOP), "no answer from rank 1: dead or frozen"),
-        (faults.hang, "the job was waiting for rank 1."),
+        (
+            partial(faults.send_self, signal.SIGSTOP),
+            "no answer from rank 1: dead or frozen.",
+            {0: "_step", 2: "_step"},
+        ),
+        (faults.hang, "the job was waiting for rank 1.", {0: "_step", 1: "hang", 2: "_step"}),
     ],
 )
-def test_a_frozen_rank_ends_the_job_with_its_name_and_the_stacks(disturbed, action, verdict):
+def test_a_frozen_rank_ends_the_job_with_its_name_and_the_stacks(disturbed, action, verdict, places):
     output = disturbed(action, 1, "launch.timeout=8")
-    assert verdict in output
-    assert "in _step" in output
+    assert re.search(rf"^rank \d: {re.escape(verdict)}$", output, re.MULTILINE), output
+    calls = re.findall(r'^rank (\d):   File "[^"]+", line \d+ in (\S+)$', output, re.MULTILINE)
+    assert {(str(rank), place) for rank, place in places.items()} <= set(calls), output
+    assert len(calls) == output.count('File "'), output
