@@ -13,7 +13,11 @@ from normstack.model.kernels.plain import NormResult
 from normstack.model.learned import Learned
 from normstack.model.norms import Gain, Norm
 from normstack.model.positions import Positions
-from normstack.model.schemes.base import NormCall, Operations, Streams
+from normstack.model.schemes.base import NormCall, Operations, Result, Streams
+
+
+def _as_written(function: Callable[..., Result]) -> Callable[..., Result]:
+    return function
 
 
 class Block(nn.Module):
@@ -23,6 +27,7 @@ class Block(nn.Module):
         self.index, self.scheme, self.eps = index, blueprint.scheme, blueprint.model.norm_eps
         self.attention = Attention(f"{name}.self_attn", blueprint)
         self.ffn = FeedForward(f"{name}.mlp", blueprint)
+        self.fuse: Callable[..., Any] = _as_written  # the fast path puts a compiler here
         self.norms = _rehearse(name, blueprint, lambda ops, streams: self.scheme.block(ops, index, streams))
 
     def forward(self, positions: Positions, *streams: Tensor) -> Streams:
@@ -35,6 +40,7 @@ class Merge(nn.Module):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         self.scheme, self.eps = blueprint.scheme, blueprint.model.norm_eps
+        self.fuse = _as_written
         self.norms = _rehearse("model", blueprint, self.scheme.merge)
 
     def forward(self, *streams: Tensor) -> Tensor:
@@ -59,6 +65,9 @@ class _Bound(Operations):
 
     def normalise(self, name: str, call: NormCall) -> NormResult:
         return self.owner.norms[name](call)
+
+    def fused(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return self.owner.fuse(function)(*arguments)
 
 
 class _Rehearsal(Operations):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ def fuse(blocks: Sequence[Block], device: torch.device) -> None:
     if device.type == "cuda":
         _PROCESS_WIDE.enter_context(sdpa_kernel(ATTENTION_ORDER, set_priority=True))
     for block in blocks:
+        block.fuse = lambda function: _compiled(function, device)
         block.attention.rotate = _compiled(block.attention.rotate, device)
         block.attention.split_and_rotate = _compiled(block.attention.split_and_rotate, device)
         block.ffn.activation = Activation(*(_compiled(function, device) for function in block.ffn.activation))
@@ -41,7 +42,7 @@ def multiply_in_fp8(blocks: Sequence[Block], device: torch.device) -> None:
         fp8.use_in(block, products)
 
 
-@cache
+@lru_cache  # bounded, since a scheme may make a new lambda for each call
 def _compiled(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
     """All blocks share each compiled function, so depth adds no compiling. A CPU gains nothing from it."""
     return torch.compile(function, dynamic=False) if device.type == "cuda" else function

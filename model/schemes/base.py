@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch import Tensor
 
 Streams = tuple[Tensor, ...]
+Result = TypeVar("Result")
 
 
 class NormCall(NamedTuple):
@@ -69,6 +70,10 @@ class Operations(ABC):
         normed, _, updated = self.normalise(name, NormCall(x, y, second, scale=scale, gives_sum=False))
         assert updated is not None
         return normed, updated
+
+    def fused(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """function(*arguments). The fast path compiles it once, so what differs by block must be a tensor."""
+        return function(*arguments)
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,15 @@ class LearnedPlacement(Scheme):
         (x,) = streams
         gates = self.placement(ops.weight("gates", 2))
         for gate, name, sublayer in zip(gates, ("attention", "ffn"), (ops.attention, ops.ffn), strict=True):
-            total = x + sublayer(ops.norm(f"{name}_in", x).lerp(x, gate))
-            x = total.lerp(ops.norm(f"{name}_out", total), gate)
+            total = x + sublayer(ops.fused(_blend, ops.norm(f"{name}_in", x), x, gate))
+            x = ops.fused(_blend, total, ops.norm(f"{name}_out", total), gate)
         return (x,)
 
     def init_std(self, matrix: Matrix) -> float:
         # A gate weighs a branch against the stream; the tiny branches of `std` would leave it no gradient.
         std = matrix.xavier_std if matrix.in_block else self.constants["std"]
         return std * (self.constants["output_scale"] if matrix.writes_stream else 1)
+
+
+def _blend(at_pre_norm: Tensor, at_post_norm: Tensor, gate: Tensor) -> Tensor:
+    return at_pre_norm.lerp(at_post_norm, gate)
