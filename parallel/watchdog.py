@@ -12,6 +12,7 @@ from normstack.configs.errors import ExitStatus
 from normstack.configs.messages import say_aside
 from normstack.parallel.world import World
 
+LONGEST_LAG_SECONDS = 120.0
 ROLL_CALL_SECONDS = 3.0
 LAST_RESORT_SECONDS = 15.0
 # The last resort writes a few bytes at a time, so the ranks of a node take turns.
@@ -23,16 +24,21 @@ class Watchdog:
 
     def __init__(self, world: World, timeout: float) -> None:
         self._world, self._timeout = world, timeout
+        # A rank that is ahead began to wait up to a step later, and answers the roll call that much later.
+        self._patience = min(timeout / 2, LONGEST_LAG_SECONDS) + ROLL_CALL_SECONDS
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
+        """After a timeout this never returns, so a lost connection is not reported as a crash."""
         self._closed.set()
+        self._thread.join()
 
     def _watch(self) -> None:
         pause, waited, meetings = min(1.0, self._timeout / 4), 0.0, self._world.meetings
         rank = self._world.rank
-        last_resort = LAST_RESORT_SECONDS + rank % TURNS * TURN_SECONDS
+        last_resort = self._patience + LAST_RESORT_SECONDS + rank % TURNS * TURN_SECONDS
         while waited < self._timeout:
             # This timer needs no interpreter lock, so it fires even if this thread never runs again.
             faulthandler.dump_traceback_later(self._timeout + last_resort, exit=True)
@@ -54,7 +60,9 @@ class Watchdog:
     def _roll_call(self) -> str:
         store, keys = self._world.store, [f"watchdog/{rank}" for rank in range(self._world.size)]
         store.set(keys[self._world.rank], str(self._world.meetings))
-        time.sleep(ROLL_CALL_SECONDS)
+        deadline = time.monotonic() + self._patience
+        while not store.check(keys) and time.monotonic() < deadline:
+            time.sleep(0.5)
         meetings = {rank: int(store.get(key)) for rank, key in enumerate(keys) if store.check([key])}
         if silent := [rank for rank in range(len(keys)) if rank not in meetings]:
             return f"no answer from {_named(silent)}: dead or frozen."

@@ -14,7 +14,7 @@ from normstack.configs.errors import InputError, RunError
 Result = TypeVar("Result")
 
 # The watchdog must speak first: it can name the rank that the others wait for.
-COLLECTIVE_GRACE = timedelta(minutes=1)
+COLLECTIVE_GRACE = timedelta(minutes=3)
 
 
 @dataclass

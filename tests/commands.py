@@ -52,17 +52,19 @@ class Job:
             assert self._process.is_alive() and time.monotonic() < deadline, self.output
             time.sleep(0.01)
 
-    def processes(self):
-        """The living processes of this job, the command itself first."""
+    def processes(self, with_helpers=True):
+        """The living processes of this job, the command itself first. Ranks start helpers, such as git."""
         found = []
         for stat in Path("/proc").glob("[0-9]*/stat"):
             try:
-                state, _parent, group = stat.read_text().rpartition(")")[2].split()[:3]
+                state, parent, group = stat.read_text().rpartition(")")[2].split()[:3]
                 is_tracker = b"resource_tracker" in (stat.parent / "cmdline").read_bytes()
             except OSError:
                 continue
-            if int(group) == self.pid and state != "Z" and not is_tracker:
-                found.append(int(stat.parent.name))
+            pid = int(stat.parent.name)
+            is_wanted = not is_tracker and (with_helpers or self.pid in (pid, int(parent)))
+            if int(group) == self.pid and state != "Z" and is_wanted:
+                found.append(pid)
         return sorted(found, key=lambda pid: (pid != self.pid, pid))
 
 

@@ -12,13 +12,20 @@ EXAMPLES = files("normstack.launch") / "examples"
 AWKWARD = """a b'c"d $(touch hit) `touch hit` $$ ${local_rank} %j #;é\nnext"""
 EVERY_STEP = list(range(1, STEPS + 1))
 ONE_CPU_RANK = {"gpus_per_node": 0}
+# A save in the background might still be under way two tiny steps later.
+SAVE_AT_ONCE = """
+from normstack.training.checkpoints import Checkpoints
+start_saving = Checkpoints.save
+Checkpoints.save = lambda self, *arguments: (start_saving(self, *arguments), self.finish())
+"""
 
 
 def srun_job_outlives_the_time_limit_and_a_killed_rank(job):
     job.run = job.folder / AWKWARD
     comment = r"""two "words" it's \ # $HOME"""
     slurm = {"nodes": 2, "time": "10:00:00", "warning_seconds": 5 * 3600, "flags": f"--comment={comment}"}
-    job.configure(holds={0: 3, 1: 7}, slurm=slurm | {"setup": 'echo "set up in $PWD"', "partition": "main"})
+    slurm |= {"setup": 'echo "set up in $PWD"', "partition": "main"}
+    job.configure(holds={0: 3, 1: 7}, on_load=SAVE_AT_ONCE, slurm=slurm)
     job.submit()
     assert job.cluster.output("squeue", "-h", "-j", job.id, "-o", "%k") == comment
     job.config.write_text("train: {steps: 1}")

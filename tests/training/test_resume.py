@@ -71,7 +71,7 @@ def kill_at_random(config, run, settings, kills, seed):
         job = commands.start("train", config, f"run.dir={run}", *settings)
         job.wait_until(lambda job=job, target=target: "watch" in job.output and logged_steps(run) >= target)
         time.sleep(generator.uniform(0, 0.05))
-        os.kill(generator.choice(job.processes()), signal.SIGKILL)
+        os.kill(generator.choice(job.processes(with_helpers=False)), signal.SIGKILL)
         assert job.wait().status not in (0, 2, 3, 75), job.output
         while job.processes():
             time.sleep(0.01)

@@ -1,5 +1,6 @@
 import re
 import signal
+import time
 from functools import partial
 
 import pytest
@@ -11,15 +12,19 @@ from tests.training.runs import column, saved_steps
 pytestmark = pytest.mark.skipif(commands.ON_GPU, reason="plants faults, which reach forked ranks only")
 
 
+def plant(action, others_take):
+    faults.at_step(3, action, rank=1)
+    for rank in (0, 2):
+        faults.at_step(3, partial(time.sleep, others_take), rank)
+
+
 @pytest.fixture
 def disturbed(tiny_config, tmp_path):
     """Runs three ranks, of which rank 1 does `action` as step 3 begins."""
 
-    def run(action, status, *settings):
+    def run(action, status, *settings, others_take=0):
         settings = [f"run.dir={tmp_path}", "launch.procs=3", "train.steps=10000", *settings]
-        job = commands.start(
-            "train", tiny_config, *settings, before=partial(faults.at_step, 3, action, rank=1)
-        )
+        job = commands.start("train", tiny_config, *settings, before=partial(plant, action, others_take))
         output = job.expect(status)
         assert job.processes() == []
         return output
@@ -65,8 +70,10 @@ def test_a_crash_is_shown_once(disturbed):
     ],
 )
 def test_a_frozen_rank_ends_the_job_with_its_name_and_the_stacks(disturbed, action, verdict, places):
-    output = disturbed(action, 1, "launch.timeout=8")
-    assert re.search(rf"^rank \d: {re.escape(verdict)}$", output, re.MULTILINE), output
+    # The others come to their last meeting a slow step later, and so time out after rank 1.
+    output = disturbed(action, 1, "launch.timeout=12", others_take=4.5)
+    verdicts = re.findall(r"^rank \d: ((?:no answer|the job|all ranks) .*)$", output, re.MULTILINE)
+    assert set(verdicts) == {verdict}, output
     calls = re.findall(r'^rank (\d):   File "[^"]+", line \d+ in (\S+)$', output, re.MULTILINE)
     assert {(str(rank), place) for rank, place in places.items()} <= set(calls), output
     assert len(calls) == output.count('File "'), output
